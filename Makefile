@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv, and can be run again at any time.
+PYTHON ?= python3
+# Development is pinned to one torch; the package itself takes any from 2.11 on.
+TORCH ?= torch==2.13.0
+BACKENDS ?= gloo
+PYTEST_ARGS ?= -n 2
+
+VENV := .venv
+BIN := $(VENV)/bin
+# fairscale imports torch while it builds, so builds must see the environment.
+INSTALL := $(BIN)/python -m pip install --quiet --no-build-isolation
+
+export OMP_NUM_THREADS ?= 1
+
+.PHONY: test demo lint format coverage setup wheel
+
+test: setup
+	$(BIN)/python -m pytest --backends=$(BACKENDS) $(PYTEST_ARGS)
+
+demo: $(VENV)/.has-package
+	$(BIN)/torchrun --standalone --nproc-per-node=2 examples/demo.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+coverage: setup
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest --backends=$(BACKENDS) $(PYTEST_ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
+wheel: $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+setup: $(VENV)/.has-extras
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-package: setup.cfg | $(BIN)/python
+	$(INSTALL) "$(TORCH)" "setuptools>=77" wheel
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.has-extras: $(VENV)/.has-package
+	$(INSTALL) "$(TORCH)" --editable ".[test,dev,hf,lightning,peft,onnx,bench]"
+	touch $@
