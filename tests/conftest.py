@@ -1,0 +1,53 @@
+"""Fixtures, markers and options of the whole suite."""
+
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+from tests.support.ranks import TIMEOUT_SECONDS, Ranks
+from tests.support.worker import BACKENDS
+
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--backends",
+        default="gloo",
+        help=f"comma-separated backends for the tests marked every_backend, out of {', '.join(BACKENDS)}",
+    )
+    parser.addoption("--hang-after", type=float, default=TIMEOUT_SECONDS, help="seconds until ranks count as hung")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    backends = metafunc.config.getoption("backends").split(",")
+    if unknown := set(backends) - set(BACKENDS):
+        raise pytest.UsageError(f"--backends takes {', '.join(BACKENDS)}, not {', '.join(sorted(unknown))}")
+    if metafunc.definition.get_closest_marker("every_backend") and "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", backends)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session")
+def pools() -> Iterator[dict]:
+    """The live ranks of this pytest process, by world size and backend. Each xdist worker has its own."""
+    live: dict = {}
+    yield live
+    for pool in live.values():
+        pool.close()
+
+
+@pytest.fixture
+def backend() -> str:
+    """The backend of `ranks`. Parametrize it, or mark the test `every_backend`, to use another."""
+    return "gloo"
+
+
+@pytest.fixture
+def ranks(pools: dict, backend: str, pytestconfig: pytest.Config) -> Ranks:
+    return Ranks(pools, backend, pytestconfig.getoption("hang_after"))

@@ -1,0 +1,120 @@
+"""What a loop is handed, so that the same code runs on the plain model and on the sharded one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import sharded
+from tests.support.plain import Plain, average
+
+
+class Context:
+    """One rank's side of a comparison. `stage` is 2 or 3, or `None` on the plain side."""
+
+    def __init__(self, stage: int | None, options: Mapping[str, Any] | None = None) -> None:
+        self.rank = dist.get_rank()
+        self.world = dist.get_world_size()
+        self.stage = stage
+        self.plain = stage is None
+        self.rng = torch.Generator().manual_seed(1000 + self.rank)
+        self.models: list[nn.Module] = []
+        self.records: list[Any] = []
+        self._options = dict(options or {})
+
+    def wrap(self, module: nn.Module, **options: Any) -> nn.Module:
+        """Wrap a model. Its final weights, gradients and buffers are compared."""
+        options = self._options | options
+        if self.plain:
+            model = Plain(module, sync_buffers=options.get("sync_buffers", True))
+        else:
+            model = sharded.ShardedModule(module, **{"stage": self.stage, "device": "cpu", **options})
+        self.models.append(model)
+        return model
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        """`loss.backward(**options)`, followed on the plain side by the average over ranks."""
+        loss.backward(**options)
+        if self.plain:
+            for model in self.models:
+                model.after_backward()
+
+    def grad(self, loss: torch.Tensor, parameters: Iterable[torch.Tensor], **options: Any) -> list:
+        """`torch.autograd.grad` for parameters, followed on the plain side by the average over ranks."""
+        parameters = list(parameters)
+        grads = torch.autograd.grad(loss, parameters, **options)
+        return average(parameters, grads) if self.plain else list(grads)
+
+    def full(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self.plain else sharded.full(tensor)
+
+    def all_reduce(self, model: nn.Module, value: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        if not self.plain:
+            return sharded.all_reduce(model, value, op)
+        result = value.detach().clone()
+        dist.all_reduce(result, getattr(dist.ReduceOp, op.upper()))
+        return result
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        """Data that differs from rank to rank and from call to call, and is the same on both sides."""
+        return torch.randn(shape, generator=self.rng)
+
+    def randint(self, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(high, shape, generator=self.rng)
+
+    def record(self, *values: Any) -> None:
+        """Compare these too, as they are now. Shards are gathered, so all ranks must record the same gradients."""
+        self.records.append(self.snapshot(values))
+
+    def snapshot(self, value: Any) -> Any:
+        """A copy in which every tensor is whole and detached."""
+        if isinstance(value, torch.Tensor):
+            with torch.no_grad():
+                return self.full(value).detach().clone()
+        if isinstance(value, Mapping):
+            return {key: self.snapshot(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.snapshot(item) for item in value]
+        return value
+
+
+def play(loop: Callable[[Context], Any], stage: int | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a loop in float64 on this rank, and return everything that is compared."""
+    torch.set_default_dtype(torch.float64)
+    context = Context(stage, options)
+    result = {"returned": context.snapshot(loop(context)), "recorded": context.records}
+    for index, model in enumerate(context.models):
+        parameters = dict(model.named_parameters())
+        result[f"model {index}"] = {
+            "weights": context.snapshot(parameters),
+            "gradients": context.snapshot({name: parameter.grad for name, parameter in parameters.items()}),
+            "buffers": context.snapshot(dict(model.named_buffers())),
+        }
+    return result
+
+
+def differences(actual: Any, expected: Any, tolerance: float, path: str = "") -> list[str]:
+    """One line for each place where two snapshots differ. A NaN differs from everything."""
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        if actual.keys() != expected.keys():
+            return [f"{path}: keys {list(actual)}, but plain has {list(expected)}"]
+        pairs = {key: (actual[key], expected[key]) for key in expected}
+    elif isinstance(actual, list) and isinstance(expected, list):
+        if len(actual) != len(expected):
+            return [f"{path}: {len(actual)} items, but plain has {len(expected)}"]
+        pairs = dict(enumerate(zip(actual, expected, strict=True)))
+    elif all(isinstance(value, torch.Tensor | float) for value in (actual, expected)):
+        try:
+            torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+        except (AssertionError, TypeError) as error:
+            return [f"{path}: {' '.join(str(error).split())}"]
+        return []
+    elif type(actual) is type(expected) and actual == expected:
+        return []
+    else:
+        return [f"{path}: {actual!r:.80}, but plain has {expected!r:.80}"]
+    return [line for key, pair in pairs.items() for line in differences(*pair, tolerance, f"{path}[{key!r}]")]

@@ -1,0 +1,60 @@
+"""Counts the bytes of live tensors, which the CPU allocator does not."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class LiveBytes(TorchDispatchMode):
+    """Follows the storage that operators allocate inside the block, until it is freed, inside the block or later.
+
+        with LiveBytes() as memory:
+            loss = model(x).sum()
+        memory.now, memory.peak
+
+    Views count once. Storage that existed before the block, such as a pooled buffer, does not count.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = 0
+        self.peak = 0
+        self._sizes: dict[int, int] = {}
+
+    def reset_peak(self) -> None:
+        self.peak = self.now
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter, FakeTensor) for kind in types):
+            return NotImplemented  # The subclass runs first, and its operators on plain tensors come back here.
+        result = func(*args, **(kwargs or {}))
+        # `torch.tensor(...)` allocates outside the dispatcher, and shows up as the input of `lift_fresh`.
+        inputs = [] if func is torch.ops.aten.lift_fresh.default else list(_storages((args, kwargs)))
+        for storage in _storages(result):
+            if id(storage) in self._sizes or not any(storage is other for other in inputs):
+                self._count(storage)
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        self.now += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+        self.peak = max(self.peak, self.now)
+
+    def _forget(self, key: int) -> None:
+        self.now -= self._sizes.pop(key)
+
+
+def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            yield leaf.untyped_storage()

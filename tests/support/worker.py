@@ -1,0 +1,122 @@
+"""The life of one rank of a pool: join the group, then run the functions that arrive through a pipe."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+BACKENDS = ("gloo", "collectives", "strict")
+DUMP_STACKS = signal.SIGUSR1
+
+
+@dataclass
+class Outcome:
+    """How a function ended on one rank. A rank that died or never answered has `answered` false."""
+
+    answered: bool = False
+    value: Any = None
+    error: BaseException | None = None
+    traceback: str = ""
+    exitcode: int | None = None
+
+
+def serve(pipe: Connection, rank: int, world: int, backend: str, folder: Path, once: bool) -> None:
+    """Run jobs until the pipe closes. With `once`, run a single job and then end as a script would."""
+    _send_output_to(folder / f"rank{rank}.log")
+    threading.Thread(target=_end_with_parent, name="end-with-parent", daemon=True).start()
+    torch.set_num_threads(1)
+    _join_group(rank, world, backend, folder)
+    gc.freeze()  # A collection then skips all of torch, and is cheap enough to follow every job.
+
+    while True:
+        try:
+            job = pipe.recv_bytes()
+        except EOFError:
+            return
+        answer = _run(job)
+        gc.collect()  # No model lingers into the next test, to be collected at another moment on each rank.
+        _flush()
+        pipe.send_bytes(answer)
+        if once:
+            atexit._run_exitfuncs()  # multiprocessing skips them.
+            return
+
+
+def _join_group(rank: int, world: int, backend: str, folder: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.pop("SHARDED_TRANSPORT", None)
+    if backend == "collectives":
+        os.environ["SHARDED_TRANSPORT"] = "collectives"
+    if backend == "strict":
+        importlib.import_module("tests.support.strict").register()
+    store = dist.FileStore(str(folder / "store"), world)
+    dist.init_process_group("strict" if backend == "strict" else "gloo", store=store, rank=rank, world_size=world)
+
+
+def _run(job: bytes) -> bytes:
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+    torch.manual_seed(0)
+    try:
+        function, args, kwargs = pickle.loads(job)
+        return cloudpickle.dumps(Outcome(answered=True, value=function(*args, **kwargs)))
+    except SystemExit:
+        raise
+    except BaseException as error:  # pytest's own failures are not `Exception`s.
+        return cloudpickle.dumps(Outcome(answered=True, error=_portable(error), traceback=_describe(error)))
+
+
+def _portable(error: BaseException) -> BaseException:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _describe(error: BaseException) -> str:
+    """The traceback, with the variables of a failed `assert`, which pytest does not rewrite on a rank."""
+    text = "".join(traceback.format_exception(error))
+    if type(error) is AssertionError and not error.args:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        text += "".join(f"    {name} = {value!r:.200}\n" for name, value in frame.f_locals.items())
+    return text
+
+
+def _send_output_to(path: Path) -> None:
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    faulthandler.enable(2)
+    faulthandler.register(DUMP_STACKS, 2)
+
+
+def _flush() -> None:
+    """Write out what a kill would lose: printed text and measured coverage."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    coverage = sys.modules.get("coverage")
+    if coverage and (measurement := coverage.Coverage.current()):
+        measurement.save()
+
+
+def _end_with_parent() -> None:
+    multiprocessing.parent_process().join()
+    os._exit(1)
