@@ -1,0 +1,14 @@
+"""Activation recomputation: keep a module's inputs, and run its forward again when the backward needs the rest.
+
+`torch.utils.checkpoint` does the work with autograd. This package adds what makes the second run equal the first:
+
+- `forward` puts the recomputing forward on a module, and takes it off;
+- `call` runs one forward, and later its recomputations;
+- `arguments` and `state` remember the arguments and the module's buffers as that forward found them.
+
+Nothing here knows of shards. The runtime recognises torch's saved-tensor hooks, and gathers for a recomputation itself.
+"""
+
+from sharded.recompute.forward import is_recomputed, recompute, undo_recompute
+
+__all__ = ["is_recomputed", "recompute", "undo_recompute"]

@@ -1,0 +1,91 @@
+"""What modules hold besides their parameters, as a forward found it.
+
+A recomputation runs on copies of this state, which are then thrown away. So it computes what the forward computed
+(`spectral_norm` starts from the same vectors), and leaves no trace (BatchNorm's statistics move once).
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+# Comparing two tensors makes the host wait for the device. Below this size, keeping the copy is cheaper.
+_WORTH_COMPARING_BYTES = 1 << 20
+_ABSENT = object()
+
+
+class ModuleState:
+    """The buffers, tensor attributes and train/eval flags of some modules at one moment."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._found = [(module, _read(module)) for module in modules]
+        # Version counters would spare these copies, but BatchNorm's kernel and edits through `.data` do not move them.
+        self._copies = {
+            id(value): value.clone() for _, found in self._found for value in found.values() if _is_editable(value)
+        }
+
+    def trim(self) -> None:
+        """Once the forward has run, let go of what a recomputation will not need."""
+        for module, found in self._found:
+            now = _read(module)
+            changed = {name for name in found.keys() | now.keys() if found.get(name) is not now.get(name)}
+            if any(isinstance(values.get(name), torch.Tensor) for name in changed for values in (found, now)):
+                # A module that replaces a tensor often notes its length beside it. The two must go back together.
+                found.update(dict.fromkeys(now.keys() - found.keys(), _ABSENT))
+            else:
+                for name in [name for name in found if name != "training" and not torch.is_tensor(found[name])]:
+                    del found[name]
+
+            for name, value in found.items():
+                if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+                    # A loss left on an attribute would otherwise chain each forward's graph to the one before.
+                    found[name] = value.detach().requires_grad_()
+                elif id(value) in self._copies and _is_large_and_equal(self._copies[id(value)], value):
+                    del self._copies[id(value)]
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Put the modules back to the remembered moment, for the length of the context."""
+        # Copies of the copies, because a retained graph is recomputed once for each backward.
+        scratch = {key: kept.clone() for key, kept in self._copies.items()}
+        with contextlib.ExitStack() as undo:
+            for module, found in self._found:
+                for name, value in found.items():
+                    table = module._buffers if name in module._buffers else vars(module)
+                    undo.callback(_write, table, name, table.get(name, _ABSENT))
+                    _write(table, name, scratch.get(id(value), value))
+            yield
+
+
+def _read(module: nn.Module) -> dict[str, Any]:
+    parameters = module._parameters
+    attributes = {
+        name: value
+        for name, value in vars(module).items()
+        if (value is None or isinstance(value, (int, float, torch.Tensor))) and name not in parameters
+    }
+    return attributes | dict(module._buffers.items())
+
+
+def _write(table: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(name, None)
+    else:
+        table[name] = value
+
+
+def _is_editable(value: object) -> bool:
+    """Tell whether this is a tensor that a forward might edit in place, unseen by autograd."""
+    if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or is_lazy(value):
+        return False
+    return not value.requires_grad
+
+
+def _is_large_and_equal(kept: torch.Tensor, tensor: torch.Tensor) -> bool:
+    has_values = type(kept) is torch.Tensor and kept.layout == torch.strided and not kept.is_meta
+    return has_values and kept.nbytes >= _WORTH_COMPARING_BYTES and torch.equal(kept, tensor)
