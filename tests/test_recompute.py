@@ -319,6 +319,15 @@ def test_a_switch_to_eval_before_the_backward_does_not_reach_the_recomputation()
     assert_changes_nothing(lambda: nn.Sequential(Block(), with_batch_norm()), loop)
 
 
+def test_weights_lent_by_functional_call_are_the_ones_recomputed():
+    def loop(model):
+        lent = {name: 2 * parameter for name, parameter in model.named_parameters()}
+        torch.func.functional_call(model, lent, torch.randn(6, 4)).square().sum().backward()
+        return lent
+
+    assert_changes_nothing(Block, loop)
+
+
 def test_a_loss_left_on_an_attribute_trains_and_does_not_chain_graphs():
     def with_side_loss(self, x):
         self.side_loss = self.layer(x).square().mean()

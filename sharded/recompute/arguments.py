@@ -43,6 +43,8 @@ def put_tensors(outline: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 def _rebuild(value: Any, leaf: type, replace: Callable[[Any], Any], done: dict[int, Any]) -> Any:
     """Copy the containers in `value`, and replace each `leaf`. What was one object stays one (`query is key`)."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
     if id(value) in done:
         return done[id(value)]
     rebuild = functools.partial(_rebuild, leaf=leaf, replace=replace, done=done)

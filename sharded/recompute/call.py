@@ -42,7 +42,7 @@ def run_eagerly(
 ) -> Any:
     """Run `forward` so that autograd keeps only its inputs."""
     modules = list(module.modules())
-    if any(isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules):  # type: ignore[misc]
+    if any(isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules):
         # This forward draws the initial weights, so no later run can equal it.
         return forward(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What modules hold besides their parameters, as a forward found it.
+"""What modules hold besides their weights' values, as a forward found it.
 
 A recomputation runs on copies of this state, which are then thrown away. So it computes what the forward computed
 (`spectral_norm` starts from the same vectors), and leaves no trace (BatchNorm's statistics move once).
@@ -20,10 +20,11 @@ _ABSENT = object()
 
 
 class ModuleState:
-    """The buffers, tensor attributes and train/eval flags of some modules at one moment."""
+    """The buffers, tensor attributes, train/eval flags and parameter objects of some modules at one moment."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._found = [(module, _read(module)) for module in modules]
+        self._parameters = [(module, dict(module._parameters.items())) for module in modules]
         # Version counters would spare these copies, but BatchNorm's kernel and edits through `.data` do not move them.
         self._copies = {
             id(value): value.clone() for _, found in self._found for value in found.values() if _is_editable(value)
@@ -59,6 +60,13 @@ class ModuleState:
                     table = module._buffers if name in module._buffers else vars(module)
                     undo.callback(_write, table, name, table.get(name, _ABSENT))
                     _write(table, name, scratch.get(id(value), value))
+            # `torch.func.functional_call` lends a module other parameters for its forward only.
+            for module, found in self._parameters:
+                table = module._parameters
+                for name, parameter in list(table.items()):
+                    if found.get(name, parameter) is not parameter:
+                        undo.callback(_write, table, name, parameter)
+                        _write(table, name, found[name])
             yield
 
 
