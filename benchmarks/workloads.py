@@ -1,0 +1,85 @@
+"""The work that `benchmarks.step` times, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+SHARDING = ("floor", "sharded-3", "sharded-2", "fsdp2", "fsdp2-keep")
+REPLICATING = ("ddp", "ddp-zero", "fairscale", "fairscale-buckets")
+SYSTEMS = (*SHARDING, *REPLICATING, "sharded-3-gathered")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, what one step does with it, and the systems that run it unless others are asked for."""
+
+    about: str
+    systems: tuple[str, ...] = ("floor", "sharded-3", "fsdp2")
+    layers: int = 12
+    width: int = 768
+    vocabulary: int = 8192
+    hugging_face: bool = False  # GPT-2 from transformers, in place of the examples' GPT
+    pretrained: str | None = None
+    lora: bool = False
+    rows: int = 2  # sequences in one micro-batch of one rank
+    length: int = 128
+    micro_batches: int = 1
+    bfloat16: bool = False
+    recompute: bool = False
+    new_tokens: int = 0  # generate this many, and do not train
+    ranks: int = 2
+    warmup: int = 2
+    steps: int = 3
+
+    @property
+    def tokens_a_rank(self) -> int:
+        return self.rows * (self.new_tokens or self.length * self.micro_batches)
+
+    @property
+    def tolerance(self) -> float:
+        """How far two systems' losses may lie apart, given that they sum in different orders."""
+        return 1e-2 if self.bfloat16 else 1e-4
+
+    def can_run(self, system: str) -> bool:
+        if system in REPLICATING:
+            # They have no compute type of their own, and generate on a plain model, which is the floor.
+            return not (self.bfloat16 or self.new_tokens)
+        return system in SHARDING or self.new_tokens > 0
+
+    def tiny(self) -> Workload:
+        """The same kind of work in a moment and with no download, to try the benchmark itself."""
+        sizes = {"layers": 2, "width": 16, "vocabulary": 64, "length": 8, "new_tokens": min(self.new_tokens, 4)}
+        return replace(self, about=f"a tiny stand-in for: {self.about}", pretrained=None, warmup=2, steps=2, **sizes)
+
+
+_DISTILGPT2 = {"hugging_face": True, "pretrained": "distilbert/distilgpt2", "layers": 6, "vocabulary": 50257}
+
+WORKLOADS = {
+    "gpt": Workload("GPT, 12 layers x 768", systems=(*SHARDING, "ddp", "ddp-zero", "fairscale")),
+    "deep": Workload(
+        "GPT, 48 layers x 64, bound by latency",
+        systems=(*SHARDING, *REPLICATING),
+        layers=48,
+        width=64,
+        vocabulary=256,
+        rows=1,
+        length=64,
+        warmup=3,
+        steps=10,
+    ),
+    "lora": Workload("LoRA of rank 8 on distilgpt2", lora=True, **_DISTILGPT2),
+    "micro-batches": Workload("GPT, 12 x 768, 4 micro-batches a step with one reduce", micro_batches=4, steps=2),
+    "bfloat16": Workload("GPT, 12 x 768, computed in bfloat16 and reduced in float32", bfloat16=True),
+    "recompute": Workload("GPT, 12 x 768, each block recomputed", recompute=True),
+    "generate": Workload(
+        "distilgpt2, greedy generation of 64 tokens",
+        systems=(*SHARDING, "sharded-3-gathered"),
+        rows=1,
+        length=16,
+        new_tokens=64,
+        warmup=1,
+        steps=1,
+        **_DISTILGPT2,
+    ),
+    "four-ranks": Workload("GPT, 12 layers x 768", ranks=4),
+}
