@@ -8,7 +8,7 @@ PYTEST_ARGS ?= -n 2
 VENV := .venv
 BIN := $(VENV)/bin
 # fairscale imports torch while it builds, so builds must see the environment.
-INSTALL := $(BIN)/python -m pip install --quiet --no-build-isolation
+INSTALL := $(BIN)/python -m pip install --quiet --use-pep517 --no-build-isolation --config-settings editable_mode=compat
 
 export OMP_NUM_THREADS ?= 1
 

@@ -17,6 +17,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="gloo",
         help=f"comma-separated backends for the tests marked every_backend, out of {', '.join(BACKENDS)}",
     )
+    parser.addoption(
+        "--plain-twice",
+        action="store_true",
+        help="hold each loop against a second plain run, to tell a fault of the loop from one of the library",
+    )
     parser.addoption("--hang-after", type=float, default=TIMEOUT_SECONDS, help="seconds until ranks count as hung")
 
 
@@ -50,4 +55,4 @@ def backend() -> str:
 
 @pytest.fixture
 def ranks(pools: dict, backend: str, pytestconfig: pytest.Config) -> Ranks:
-    return Ranks(pools, backend, pytestconfig.getoption("hang_after"))
+    return Ranks(pools, backend, pytestconfig.getoption("hang_after"), pytestconfig.getoption("plain_twice"))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded
-from tests.support.plain import Plain, average
+from tests.support.plain import Plain, average, mean_over_ranks
 
 
 class Context:
@@ -48,6 +48,11 @@ class Context:
         parameters = list(parameters)
         grads = torch.autograd.grad(loss, parameters, **options)
         return average(parameters, grads) if self.plain else list(grads)
+
+    def average_before_hooks(self, parameter: torch.Tensor) -> None:
+        """Make hooks that are registered after this see the average on the plain side too. All ranks must use it."""
+        if self.plain:
+            parameter.register_hook(mean_over_ranks)
 
     def full(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self.plain else sharded.full(tensor)

@@ -18,14 +18,21 @@ TIMEOUT_SECONDS = 120.0  # Only a hang takes this long.
 class Ranks:
     """Runs functions on one backend, through pools that the whole test session shares."""
 
-    def __init__(self, pools: dict[tuple[int, str], Pool], backend: str, timeout: float = TIMEOUT_SECONDS) -> None:
+    def __init__(
+        self,
+        pools: dict[tuple[int, str], Pool],
+        backend: str,
+        timeout: float = TIMEOUT_SECONDS,
+        plain_twice: bool = False,
+    ) -> None:
+        self._plain_twice = plain_twice
         self._pools = pools
         self._timeout = timeout
         self.backend = backend
 
     def on(self, backend: str) -> Ranks:
         """The same, on "gloo" (point-to-point), "collectives" (gloo through the NCCL code path) or "strict"."""
-        return Ranks(self._pools, backend, self._timeout)
+        return Ranks(self._pools, backend, self._timeout, self._plain_twice)
 
     def run(
         self, function: Callable[..., Any], *args: Any, world: int = 2, timeout: float | None = None, **kwargs: Any
@@ -80,7 +87,7 @@ class Ranks:
         """
         for world in worlds:
             plain = self.on("gloo")._play(loop, world, None, wrapper_options)
-            for stage in stages:
+            for stage in [None] if self._plain_twice else stages:
                 result = self._play(loop, world, stage, wrapper_options)
                 if lines := differences(result, plain, tolerance, "rank"):
                     heading = f"Stage {stage} on {world} ranks differs from the plain model in {len(lines)} places:"
