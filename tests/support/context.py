@@ -112,6 +112,8 @@ def differences(actual: Any, expected: Any, tolerance: float, path: str = "") ->
         if len(actual) != len(expected):
             return [f"{path}: {len(actual)} items, but plain has {len(expected)}"]
         pairs = dict(enumerate(zip(actual, expected, strict=True)))
+    elif _alike(actual, expected) and torch.allclose(actual, expected, rtol=tolerance, atol=tolerance):
+        return []  # `assert_close` says more, at ten times the cost.
     elif all(isinstance(value, torch.Tensor | float) for value in (actual, expected)):
         try:
             torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
@@ -123,3 +125,9 @@ def differences(actual: Any, expected: Any, tolerance: float, path: str = "") ->
     else:
         return [f"{path}: {actual!r:.80}, but plain has {expected!r:.80}"]
     return [line for key, pair in pairs.items() for line in differences(*pair, tolerance, f"{path}[{key!r}]")]
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return False
+    return first.shape == second.shape and first.dtype == second.dtype and first.is_floating_point()

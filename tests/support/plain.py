@@ -12,15 +12,23 @@ from torch import nn
 
 
 def mean_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
-    total = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total / dist.get_world_size()
+    return sum_over_ranks(tensor) / dist.get_world_size()
+
+
+def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    """One exchange, which for small tensors is several times quicker than gloo's ring."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    own = tensor.detach().contiguous()
+    parts = [own if peer == rank else torch.empty_like(own) for peer in range(world)]
+    peers = [peer for peer in range(world) if peer != rank]
+    for work in [dist.irecv(parts[peer], peer) for peer in peers] + [dist.isend(own, peer) for peer in peers]:
+        work.wait()
+    return sum(parts)
 
 
 def average(parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
     """Average gradients. A missing one counts as zero, and stays `None` where no rank has one."""
-    present = torch.tensor([grad is not None for grad in grads], dtype=torch.int64)
-    dist.all_reduce(present)
+    present = sum_over_ranks(torch.tensor([grad is not None for grad in grads], dtype=torch.int64))
     means: list[torch.Tensor | None] = [None] * len(grads)
     by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = {}
     for index in present.nonzero().flatten().tolist():
@@ -34,12 +42,14 @@ def average(parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | N
 
 
 def _take_from_rank_zero(tensors: Iterator[torch.Tensor]) -> None:
+    by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
     for tensor in tensors:
-        if nn.parameter.is_lazy(tensor):
-            continue
-        value = tensor.detach().clone(memory_format=torch.contiguous_format)
-        dist.broadcast(value, 0)
-        tensor.data.copy_(value)  # Through `.data`, as a graph may have saved this buffer.
+        by_dtype.setdefault(tensor.dtype, []).append(tensor.data)  # `.data`, as a graph may have saved this buffer.
+    for group in by_dtype.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in group])
+        dist.broadcast(flat, 0)
+        for tensor, piece in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+            tensor.copy_(piece.view(tensor.shape))
 
 
 class Plain(nn.Module):
@@ -104,9 +114,7 @@ class Plain(nn.Module):
         self._average_gradients()
 
     def _any_rank_is_in_backward(self, *, this_one: bool) -> bool:
-        count = torch.tensor(int(this_one))
-        dist.all_reduce(count)
-        return bool(count)
+        return bool(sum_over_ranks(torch.tensor(int(this_one))))
 
     def _average_gradients(self) -> None:
         # What earlier backwards left in `.grad` is the same on all ranks, so averaging it again changes nothing.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import gc
 import importlib
+import io
 import multiprocessing
 import os
 import pickle
@@ -42,6 +44,9 @@ def serve(pipe: Connection, rank: int, world: int, backend: str, folder: Path, o
     _send_output_to(folder / f"rank{rank}.log")
     threading.Thread(target=_end_with_parent, name="end-with-parent", daemon=True).start()
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, small gloo messages are much quicker if a waking thread preempts nobody.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _join_group(rank, world, backend, folder)
     gc.freeze()  # A collection then skips all of torch, and is cheap enough to follow every job.
 
@@ -76,11 +81,27 @@ def _run(job: bytes) -> bytes:
     torch.manual_seed(0)
     try:
         function, args, kwargs = pickle.loads(job)
-        return cloudpickle.dumps(Outcome(answered=True, value=function(*args, **kwargs)))
+        return _dumps(Outcome(answered=True, value=function(*args, **kwargs)))
     except SystemExit:
         raise
     except BaseException as error:  # pytest's own failures are not `Exception`s.
-        return cloudpickle.dumps(Outcome(answered=True, error=_portable(error), traceback=_describe(error)))
+        return _dumps(Outcome(answered=True, error=_portable(error), traceback=_describe(error)))
+
+
+class _AnswerPickler(cloudpickle.Pickler):
+    """Sends ordinary tensors as arrays. Their own way is a whole `torch.save` each, and a comparison has hundreds."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is torch.Tensor and thing.layout == torch.strided and thing.is_contiguous():
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks the type, the device or the graph.
+                return torch.tensor, (thing.numpy(),)
+        return super().reducer_override(thing)
+
+
+def _dumps(outcome: Outcome) -> bytes:
+    file = io.BytesIO()
+    _AnswerPickler(file).dump(outcome)
+    return file.getvalue()
 
 
 def _portable(error: BaseException) -> BaseException:
