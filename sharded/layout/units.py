@@ -1,0 +1,121 @@
+"""Which parameters are gathered together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+# Without a selector, what is left of a module becomes a unit from this size on, or from this share of the model.
+LARGE_BYTES = 32 * 2**20
+LARGE_SHARE = 1 / 16
+NEVER_LARGE_BYTES = 64 * 2**10
+# A repeated block that is this much of the model is a stage, whose own repeated blocks are the units.
+STAGE_SHARE = 1 / 8
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+@dataclass(frozen=True)
+class UnitLayout:
+    """Parameters that are gathered when the module named `anchor` is called, and released when it returns."""
+
+    name: str
+    anchor: str
+    members: tuple[int, ...]  # Positions in the list of parameters.
+
+
+def find_units(root: nn.Module, params: list[nn.Parameter], chosen: list[nn.Module] | None) -> list[UnitLayout]:
+    """Put each of `params` in one unit: that of the nearest chosen module above it, or else the root's.
+
+    A parameter that several units share gets a unit at the module that calls them all, so that it is gathered and
+    reduced once.
+    """
+    position = {id(param): index for index, param in enumerate(params)}
+    if chosen is None:
+        chosen = _Chooser(root, position).chosen
+    heads = {id(root), *map(id, chosen)}
+    modules = dict(root.named_modules(remove_duplicate=False))
+    first_name = {id(module): name for name, module in reversed(modules.items())}
+
+    head_of: dict[str, str] = {}
+    homes: list[list[str]] = [[] for _ in params]
+    for name, module in modules.items():
+        head_of[name] = first_name[id(module)] if id(module) in heads else head_of[name.rpartition(".")[0]]
+        for param in module.parameters(recurse=False):
+            if id(param) in position:
+                homes[position[id(param)]].append(head_of[name])
+
+    members: dict[tuple[str, bool], list[int]] = {}
+    for index, names in enumerate(homes):
+        shared = len(set(names)) > 1
+        members.setdefault((_common_caller(names, modules) if shared else names[0], shared), []).append(index)
+    return [
+        UnitLayout(_unit_name(anchor, shared), anchor, tuple(indices)) for (anchor, shared), indices in members.items()
+    ]
+
+
+def _unit_name(anchor: str, shared: bool) -> str:
+    return f"{anchor or 'root'} (shared)" if shared else anchor or "root"
+
+
+def _common_caller(names: list[str], modules: dict[str, nn.Module]) -> str:
+    path = []
+    for parts in zip(*(name.split(".") for name in names), strict=False):
+        if len(set(parts)) > 1:
+            break
+        path.append(parts[0])
+    while path and not _is_callable(modules[".".join(path)]):
+        path.pop()
+    return ".".join(path)
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+class _Chooser:
+    """Chooses Hugging Face's `_no_split_modules`, repeated blocks, and then whatever is large."""
+
+    def __init__(self, root: nn.Module, wanted: dict[int, int]) -> None:
+        self.wanted = wanted
+        self.total = self._bytes(root.parameters())
+        self.large = max(min(LARGE_BYTES, self.total * LARGE_SHARE), NEVER_LARGE_BYTES)
+        self.unsplit = {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+        self.chosen: list[nn.Module] = []
+        self._visit_children(root)
+
+    def _bytes(self, params: Iterable[nn.Parameter]) -> int:
+        return sum(param.numel() * param.element_size() for param in params if id(param) in self.wanted)
+
+    def _visit_children(self, module: nn.Module) -> int:
+        """Choose among the descendants, and return the bytes that are left to `module` or its ancestors."""
+        blocks = {id(block) for block in _repeated(module)}
+        left = self._bytes(module.parameters(recurse=False))
+        for child in module.children():
+            if type(child).__name__ in self.unsplit or (id(child) in blocks and not self._is_stage(child)):
+                self.chosen.append(child)
+                continue
+            rest = self._visit_children(child)
+            if _is_callable(child) and (rest >= self.large or id(child) in blocks):
+                self.chosen.append(child)
+            else:
+                left += rest
+        return left
+
+    def _is_stage(self, block: nn.Module) -> bool:
+        if any(type(inner).__name__ in self.unsplit for inner in block.modules()):
+            return True
+        has_blocks = any(any(True for _ in part.children()) for inner in block.modules() for part in _repeated(inner))
+        return has_blocks and self._bytes(block.parameters()) > self.total * STAGE_SHARE
+
+
+def _repeated(module: nn.Module) -> list[nn.Module]:
+    """The children of a container that have parameters and a sibling of their class."""
+    if not isinstance(module, _CONTAINERS):
+        return []
+    children = [child for child in module.children() if _is_callable(child) and any(True for _ in child.parameters())]
+    counts = Counter(map(type, children))
+    return [child for child in children if counts[type(child)] > 1]

@@ -1,0 +1,211 @@
+"""Every private API of torch that the library uses. A new torch release is checked here first."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.optim import optimizer as _optimizer
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+_C: Any = torch._C
+T = TypeVar("T", bound=Tensor)
+
+# Tensor subclasses
+
+FakeTensor = fake_tensor.FakeTensor
+DispatchMode = _python_dispatch.TorchDispatchMode
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+TensorBase: Any = _C.TensorBase
+map_tensors: Any = _pytree.tree_map_only
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+
+def make_wrapper(cls: type[T], shape: Sequence[int], strides: Sequence[int], like: Tensor, **options: Any) -> T:
+    """A tensor with a shape but no memory, whose operators go to `cls.__torch_dispatch__`."""
+    options.setdefault("device", like.device)
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=like.dtype, **options)
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Exchange the class and contents of two tensors, but not their attributes or identity.
+
+    `torch.utils.swap_tensors` refuses tensors with weak references, which every RNN keeps to its weights.
+    """
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Let optimizers and clipping choose their foreach path for this type."""
+    _optimizer._foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def hooks_of(param: Tensor) -> tuple[Any, Any]:
+    """A plain tensor's gradient hooks and post-accumulate hooks: two ordered dicts, or None."""
+    return param._backward_hooks, param._post_accumulate_grad_hooks
+
+
+def set_hooks(param: Tensor, hooks: Any, post_accumulate_hooks: Any) -> None:
+    if hooks:
+        param._backward_hooks = hooks
+    if post_accumulate_hooks:
+        param._post_accumulate_grad_hooks = post_accumulate_hooks
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+# Storage
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors use this storage."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Mark the storage copy-on-write. Nothing else shares it, so the first write clears the mark and copies nothing."""
+    torch._lazy_clone(tensor)
+
+
+# False once anything has asked for a writable pointer, through `.data` too. That need not have changed a value.
+is_unwritten: Callable[[Tensor], bool] = _C._is_cow_tensor
+
+# Autograd
+
+current_graph_task: Callable[[], int] = _C._current_graph_task_id
+# Raises RuntimeError for a leaf whose gradient `torch.autograd.grad` is to return.
+will_execute: Callable[[Any], bool] = _C._will_engine_execute_node
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward has finished. If that fails, the callback is dropped unrun."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pack and unpack hooks."""
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+may_push_saved_tensor_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+
+
+def belongs_to_recomputation(thing: object) -> bool:
+    """Whether a hook or a mode was put there by `torch.utils.checkpoint`."""
+    return getattr(thing, "__module__", None) == "torch.utils.checkpoint"
+
+
+class Offstage:
+    """A context for the library's own operators: no autograd, autocast or inference mode.
+
+    They are also hidden from a selective recomputation policy, which expects the same operators both times.
+    """
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._guards: list[Any] = [_C._DisableAutocast()] if _C._is_any_autocast_enabled() else []
+        if torch.is_inference_mode_enabled():
+            self._guards.insert(0, torch.inference_mode(False))
+        if _C._len_torch_dispatch_stack() and belongs_to_recomputation(_python_dispatch._get_current_dispatch_mode()):
+            self._guards.append(_python_dispatch._pop_mode_temporarily())
+        for guard in self._guards:
+            guard.__enter__()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+        _C._set_grad_enabled(self._grad)
+
+
+# Modules
+
+
+def parameter_table(module: nn.Module) -> Any:
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = table
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def remove_forward_hooks(module: nn.Module, hooks: Sequence[object]) -> None:
+    """Remove hooks by value: handles do not survive a copy of the module."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def refresh_rnn_weights(rnn: Any, weights: dict[str, Any]) -> None:
+    """Point an RNN's private list of weights at these, without flattening them. Its forward looks up the rest."""
+    if rnn is not None:
+        flat = [weights.get(name) for name in rnn._flat_weights_names]
+        # The RNN reads all of its attributes again if one of them is not what its reference leads to.
+        rnn.__dict__["_flat_weights"] = flat
+        rnn.__dict__["_flat_weight_refs"] = [weakref.ref(rnn if weight is None else weight) for weight in flat]
+
+
+# Compiler and profiler
+
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+
+
+def compile_in_use() -> bool:
+    """Whether this process has called `torch.compile`."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and any(callable(backend) for backend in frames.cached_backends.values())
+
+
+# Process groups
+
+
+def gloo_group(store: Any, rank: int, size: int, timeout: Any) -> Any:
+    """A gloo group that torch's registry knows nothing of, so ranks outside it need not take part in making it."""
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    if isinstance(group, dist.ProcessGroup):
+        method = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+        return [method(outputs, inputs)]
+    return [group._allgather_base(output, input) for output, input in zip(outputs, inputs, strict=True)]
+
+
+def reduce_scatter_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    if isinstance(group, dist.ProcessGroup):
+        method = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+        return [method(outputs, inputs, dist.ReduceScatterOptions())]
+    return [group._reduce_scatter_base(output, input) for output, input in zip(outputs, inputs, strict=True)]
