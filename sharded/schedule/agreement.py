@@ -1,0 +1,62 @@
+"""What must be the same on all ranks before anything is served.
+
+With each ballot a rank says ("model", id, writes, steps) of every model that it holds, and before a backward also
+("trainable", id, fingerprint). Without the counts, a rank that had skipped a backward would pair its next one with the
+others' last, and a rank that validates alone could be served a mix of old and new weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from sharded.schedule.ballots import Ballot, name_ranks, ranks_in
+from sharded.schedule.wishes import Disagreement
+
+Versions = dict[tuple[Any, ...], int]
+
+
+def held_by_all(tally: Ballot, everyone: int) -> set[int]:
+    return {model for model, versions in _by_model(tally, "model").items() if sum(versions.values()) == everyone}
+
+
+def compare(tally: Ballot, models: Collection[int] | None, everyone: int) -> None:
+    """Raise unless all ranks hold `models` in the same state. None: compare whichever they hold."""
+    counts = _by_model(tally, "model")
+    for model in counts if models is None else models:
+        versions = counts.get(model, {})
+        if models is not None and (missing := everyone & ~sum(versions.values())):
+            raise Disagreement(
+                f"A model is being read that is not there on {name_ranks(ranks_in(missing))}. Make, copy and delete "
+                "wrapped models on all ranks alike, and put a part that only some ranks run inside `model.join()`."
+            )
+        if len(versions) > 1:
+            raise Disagreement(_explain_counts(versions))
+    for versions in _by_model(tally, "trainable").values():
+        if len(versions) > 1:
+            groups = " / ".join(name_ranks(ranks_in(ranks)) for ranks in sorted(versions.values()))
+            raise Disagreement(
+                f"requires_grad differs between the ranks ({groups}). Freeze and unfreeze the same parameters on all."
+            )
+
+
+def _by_model(tally: Ballot, topic: str) -> dict[int, Versions]:
+    found: dict[int, Versions] = {}
+    for statement, ranks in tally.items():
+        if statement[0] == topic:
+            found.setdefault(statement[1], {})[statement[2:]] = ranks
+    return dict(sorted(found.items()))
+
+
+def _explain_counts(versions: Versions) -> str:
+    steps_differ = len({steps for _, steps in versions}) > 1
+    counts = ", ".join(
+        f"{steps if steps_differ else writes} on {name_ranks(ranks_in(ranks))}"
+        for (writes, steps), ranks in sorted(versions.items())
+    )
+    if steps_differ:
+        return f"The ranks have taken different numbers of optimizer steps: {counts}. Step on every rank, or on none."
+    return (
+        f"The weights were edited on some ranks only (writes so far: {counts}). Make the same edits on every rank. "
+        "If a rank reads the model alone between two edits, put that part inside `model.join()`."
+    )

@@ -1,0 +1,227 @@
+"""One rank's side of the protocol.
+
+Each method is a generator that yields effects for its caller to carry out. Whatever the ranks want, all of them yield
+the same `Meet`s and `Start`s in the same order.
+
+    no pass open:  wait_for(wish) -> serve others' reads -> granted -> (a pass is open, if it was one)
+    pass open:     need(entry) any number of times -> close()
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from sharded.schedule.agreement import compare, held_by_all
+from sharded.schedule.ballots import Ballot
+from sharded.schedule.plans import GATHERS, Entry, Key, Plan
+from sharded.schedule.wishes import BACKWARDS, ONE_OFF_READS, READS, Wish, grant, wishes_in
+
+MAX_PLANS = 256
+
+
+class Meet(NamedTuple):
+    """Merge this ballot with every other rank's, and send the tally back in."""
+
+    ballot: Ballot
+    wish: Wish | None  # What this rank came for, if no pass is open.
+
+
+class Start(NamedTuple):
+    """Issue these as one transfer. A reduce for which this rank has nothing gets zeros."""
+
+    keys: tuple[Key, ...]
+
+
+class Drop(NamedTuple):
+    """This rank has no use for a gather that it has started."""
+
+    key: Key
+
+
+class LeftPlan(Exception):
+    """A pass departs from its settled plan, where there is no meeting to tell the others."""
+
+
+Effect = Meet | Start | Drop
+R = TypeVar("R")
+Steps = Generator[Effect, Any, R]
+
+
+@dataclass
+class Pass:
+    kind: Wish
+    plan: Plan
+    settled: bool = False  # Runs without meetings.
+    position: int = 0  # Keys before it are behind this rank.
+    issued: int = 0  # Batches started.
+    used: int = 0
+    last: Key | None = None
+    counts: dict[Entry, int] = field(default_factory=dict)
+    misses: list[tuple[Key, Key | None]] = field(default_factory=list)
+
+
+class Schedule:
+    def __init__(self, rank: int, size: int) -> None:
+        self.me, self.everyone = 1 << rank, (1 << size) - 1
+        self.plans: OrderedDict[Wish, Plan] = OrderedDict()
+        # Kinds of pass that every rank has run exactly to plan under `static`, with the facts at their close.
+        self.settled: dict[Wish, Ballot] = {}
+        self.open: Pass | None = None
+        self.misses = 0
+
+    def wait_for(self, wish: Wish, static: bool = False) -> Steps[dict[Wish, int]]:
+        """Serve others until `wish` is granted, and return what all ranks wished at that meeting.
+
+        If it is a pass, that is now open. A rank that wishes to "join" returns with a pass open when a backward needs
+        it, and wishes again after closing that.
+        """
+        if static and wish in self.settled:
+            yield from self._begin(wish, self.plans[wish], settled=True)
+            return {wish: self.me}
+        while True:
+            tally = yield Meet({("wish", *wish): self.me}, wish)
+            wishes = wishes_in(tally)
+            granted = grant(wishes)
+            first = granted[0]
+            if first.verb == "fetch":
+                yield from self._fetch(granted, wish, tally)
+            elif first.verb in BACKWARDS:
+                compare(tally, None, self.everyone)
+                yield from self._begin(first, self._plan_for(first, tally))
+                return wishes
+            elif first.verb in READS and first.verb not in ONE_OFF_READS:
+                plan = self._plan_for(first, tally)
+                # The key of a pass begins with the model that it was opened on.
+                compare(tally, {first.key[0], *plan.models}, self.everyone)
+                yield from self._begin(first, plan)
+                if first != wish:
+                    yield from self.close({})
+            elif first.verb == "announce":
+                if wish == Wish("attend", first.key[0]):
+                    return wishes
+            elif len(wishes) == 1 and first.verb != "exit":
+                compare(tally, None, self.everyone)
+            if wish in granted:
+                return wishes
+
+    def key_for(self, entry: Entry) -> Key:
+        """The key under which this rank's next need for `entry` will be started."""
+        return Key(entry, self.open.counts.get(entry, 0) if self.open else 0)
+
+    def need(self, key: Key) -> Steps[None]:
+        """Move on until `key` has been started; or, for a reduce, until it only waits for its neighbours."""
+        current = self._current()
+        current.counts[key.entry] = key.nth + 1
+        index = current.plan.position.get(key, -1)
+        if current.settled and index != current.position:
+            raise LeftPlan(key)
+        if index >= current.position:
+            yield from self._pass_over(index)
+            yield from self._issue(current.plan.reach[index])
+            current.position = index + 1
+            current.used |= 1 << index
+        else:
+            yield from self._pass_over(len(current.plan.keys))
+            yield from self._meet({("miss", key.plain(), current.last and current.last.plain()): self.me}, key)
+        current.last = key
+
+    def close(self, facts: Ballot, static: bool = False) -> Steps[Ballot]:
+        """Serve the rest of the pass, and return the union of all ranks' `facts`."""
+        current = self._current()
+        plan = current.plan
+        if current.settled:
+            if current.position < len(plan.keys) or facts != self.settled[current.kind]:
+                raise LeftPlan(next(iter(plan.keys[current.position :]), None))
+            self.open = None
+            return facts
+        yield from self._pass_over(len(plan.keys))
+        # Each rank's facts go with its way through the plan, so one statement means that all ranks ran alike.
+        run = ("ran", current.used, tuple(sorted(facts.items()))) if static else ("ran",)
+        ballot = {**facts, ("used",): current.used, run: self.me}
+        tally: Ballot | None = None
+        while tally is None:
+            tally = yield from self._meet(ballot, None)
+        self.open = None
+        self._remember(current.kind, plan.after(tally[("used",)], current.misses, "backward" in current.kind.verb))
+        alike = static and sum(statement[0] == "ran" for statement in tally) == 1
+        if alike and not current.misses and current.used.bit_count() == len(plan.keys):
+            self.settled[current.kind] = facts
+        return tally
+
+    def dump(self) -> list[Any]:
+        """The plans, as lists of plain values."""
+        return [[kind, [key.plain() for key in plan.keys], plan.idle] for kind, plan in self.plans.items()]
+
+    def load(self, plans: list[Any], fits: Callable[[Entry], bool]) -> None:
+        """Take over those of the dumped plans whose entries all fit. Every rank must load the same."""
+        for kind, plain, idle in plans:
+            keys = [Key.parse(key) for key in plain]
+            if len(set(keys)) == len(keys) == len(idle) and all(fits(key.entry) for key in keys):
+                self._remember(Wish(*_tuples(kind)), Plan(keys, idle))
+
+    def _current(self) -> Pass:
+        assert self.open is not None
+        return self.open
+
+    def _plan_for(self, kind: Wish, tally: Ballot) -> Plan:
+        plan = self.plans.get(kind)
+        return plan if plan is not None and plan.models <= held_by_all(tally, self.everyone) else Plan()
+
+    def _begin(self, kind: Wish, plan: Plan, settled: bool = False) -> Steps[None]:
+        self.open = Pass(kind, plan, settled)
+        yield from self._issue(plan.opening)
+
+    def _remember(self, kind: Wish, plan: Plan) -> None:
+        self.plans[kind] = plan
+        self.plans.move_to_end(kind)
+        self.settled.pop(kind, None)
+        if len(self.plans) > MAX_PLANS:
+            self.settled.pop(self.plans.popitem(last=False)[0], None)
+
+    def _issue(self, reach: int) -> Steps[None]:
+        current = self._current()
+        while current.issued < reach:
+            current.issued += 1
+            yield Start(current.plan.batches[current.issued - 1])
+
+    def _pass_over(self, end: int) -> Steps[None]:
+        """Serve the plan's keys up to `end`, for the ranks that need them."""
+        current = self._current()
+        for index in range(current.position, end):
+            yield from self._issue(current.plan.reach[index])
+            if current.plan.keys[index].entry.op in GATHERS:
+                yield Drop(current.plan.keys[index])
+        current.position = max(current.position, end)
+
+    def _meet(self, ballot: Ballot, mine: Key | None) -> Steps[Ballot | None]:
+        """Meet inside a pass and serve every miss. Returns the tally if there was none, as all ranks are then done."""
+        current = self._current()
+        tally: Ballot = yield Meet(ballot, None)
+        asked = sorted(((s[1], s[2] or ()) for s in tally if s[0] == "miss"))
+        if not asked:
+            return tally
+        misses = [(Key.parse(key), Key.parse(after) if after else None) for key, after in asked]
+        current.misses += misses
+        keys = list(dict.fromkeys(key for key, _ in misses))
+        self.misses += len(keys)
+        compare(tally, {key.entry.model for key in keys}, self.everyone)
+        yield from self._serve(keys, mine)
+        return None
+
+    def _fetch(self, granted: list[Wish], wish: Wish, tally: Ballot) -> Steps[None]:
+        keys = [Key(Entry(*one.key), 0) for one in granted]
+        compare(tally, {key.entry.model for key in keys}, self.everyone)
+        yield from self._serve(keys, keys[granted.index(wish)] if wish in granted else None)
+
+    def _serve(self, keys: list[Key], mine: Key | None) -> Steps[None]:
+        for key in keys:
+            yield Start((key,))
+            if key != mine and key.entry.op in GATHERS:
+                yield Drop(key)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, (list, tuple)) else value

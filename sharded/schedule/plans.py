@@ -1,0 +1,146 @@
+"""A plan: the gathers and reduces of one kind of pass, in the order in which all ranks issue them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# Small neighbours travel together, up to this many whole bytes and this share of their plan.
+BATCH_BYTES = 4 * 2**20
+BATCH_SHARE = 1 / 8
+# An entry leaves its plan after this many passes in which no rank used it.
+EXPIRY = 32
+MAX_ENTRIES = 2**16
+
+GATHERS = ("gather", "fetch")
+
+
+class Entry(NamedTuple):
+    """One thing that all ranks do together.
+
+    `op` is "gather" (in the compute type), "fetch" (in the shards' own type), "reduce" or "buffers".
+    """
+
+    op: str
+    model: int
+    unit: int
+    mask: int  # Which parameters of the unit, as bits.
+    size: int  # Whole bytes.
+
+
+class Key(NamedTuple):
+    """The `nth` time that a rank needs `entry` in a pass. A plan holds each key once."""
+
+    entry: Entry
+    nth: int
+
+    def plain(self) -> tuple[str | int, ...]:
+        return (*self.entry, self.nth)
+
+    @classmethod
+    def parse(cls, plain: Sequence[str | int]) -> Key:
+        return cls(Entry(*plain[:-1]), plain[-1])  # type: ignore[arg-type]
+
+
+class Plan:
+    """Keys in the order in which they are needed, and the `batches` in which they are issued.
+
+    A rank that has come to `keys[i]` has issued `batches[:reach[i]]`. That includes the next batch of gathers (the
+    prefetch), and leaves out reduces that wait for their neighbours. All of it follows from the keys, so the order of
+    collectives is the same on all ranks however they move through the plan.
+    """
+
+    def __init__(self, keys: Sequence[Key] = (), idle: Sequence[int] = ()) -> None:
+        self.keys = list(keys)
+        self.idle = list(idle) or [0] * len(keys)  # Passes since some rank used each key.
+        self.position = {key: index for index, key in enumerate(keys)}
+        self.models = {key.entry.model for key in keys}
+        self.batches: list[tuple[Key, ...]] = []
+        self.reach: list[int] = []
+        self.opening = 0  # Batches that are issued as the pass opens.
+        self._arrange()
+
+    def _arrange(self) -> None:
+        gathers = _batched([key for key in self.keys if key.entry.op in GATHERS])
+        reduces = {batch[-1]: batch for batch in _batched([key for key in self.keys if key.entry.op == "reduce"])}
+        batch_of = {key: number for number, batch in enumerate(gathers) for key in batch}
+        issued = 0
+
+        def prefetch_for(key: Key) -> None:
+            nonlocal issued
+            current = batch_of[key]
+            ahead = gathers[current + 1 : current + 2]
+            # A unit's next gather waits until this use is over, since a forward may edit its weights.
+            end = current + (2 if ahead and not _units(ahead[0]) & _units(gathers[current]) else 1)
+            self.batches += gathers[issued:end]
+            issued = max(issued, end)
+
+        if gathers:
+            self.batches.append(gathers[0])
+            self.opening = issued = 1
+        for index, key in enumerate(self.keys):
+            if key in batch_of:
+                prefetch_for(key)
+            elif key in reduces:
+                # A group runs collectives in order, and the gather is the one that compute will wait for.
+                following = self.keys[index + 1 : index + 2]
+                if following and following[0] in batch_of:
+                    prefetch_for(following[0])
+                self.batches.append(reduces[key])
+            elif key.entry.op != "reduce":
+                self.batches.append((key,))
+            self.reach.append(len(self.batches))
+
+    def after(self, used: int, misses: Sequence[tuple[Key, Key | None]], backward: bool) -> Plan:
+        """The plan for the next pass, given the keys that any rank used (as bits) and each miss with its predecessor."""
+        everything = used == (1 << len(self.keys)) - 1
+        self.idle = [0 if everything or used >> index & 1 else idle + 1 for index, idle in enumerate(self.idle)]
+        if not misses and max(self.idle, default=0) < EXPIRY:
+            return self
+        idle = dict(zip(self.keys, self.idle, strict=True))
+        keys = list(self.keys)
+        for key, predecessor in misses:
+            _place(keys, key, predecessor, known=key in idle, backward=backward)
+            idle[key] = 0
+        keys = [key for key in keys if idle[key] < EXPIRY][:MAX_ENTRIES]
+        return Plan(keys, [idle[key] for key in keys])
+
+
+def _place(keys: list[Key], key: Key, predecessor: Key | None, known: bool, backward: bool) -> None:
+    """Put `key` after `predecessor`, unless it is there already."""
+    if predecessor is None:
+        at = 0
+    else:
+        at = len(keys) if keys[-1] == predecessor else keys.index(predecessor) + 1
+    if known:
+        if keys.index(key) >= at:
+            return
+        keys.remove(key)
+        at -= 1
+    # This rank skipped whatever others need in between, so it cannot say where among them. The model's order can.
+    while at < len(keys) and _natural(keys[at], backward) < _natural(key, backward):
+        at += 1
+    keys.insert(at, key)
+
+
+def _natural(key: Key, backward: bool) -> tuple[int, int, bool]:
+    return key.nth, -key.entry.unit if backward else key.entry.unit, key.entry.op == "reduce"
+
+
+def _units(batch: Sequence[Key]) -> set[tuple[int, int]]:
+    return {(key.entry.model, key.entry.unit) for key in batch}
+
+
+def _batched(keys: list[Key]) -> list[tuple[Key, ...]]:
+    limit = min(BATCH_BYTES, sum(key.entry.size for key in keys) * BATCH_SHARE)
+    batches: list[list[Key]] = []
+    size, units = 0, set[int]()
+    for key in keys:
+        entry = key.entry
+        size += entry.size
+        if not batches or size > limit or entry.unit in units or entry[:2] != batches[-1][0].entry[:2]:
+            batches.append([])
+            size, units = entry.size, set()
+        batches[-1].append(key)
+        units.add(entry.unit)
+    return [tuple(batch) for batch in batches]
