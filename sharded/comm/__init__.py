@@ -1,0 +1,21 @@
+"""Moving tensors and ballots between ranks. Nothing here knows of modules or autograd."""
+
+from sharded.comm.channel import Channel, Fault, Late, Mirror, Sockets
+from sharded.comm.exchange import Exchange, Item, Transfer, in_bundles
+from sharded.comm.launch import Job, init
+from sharded.comm.world import World
+
+__all__ = [
+    "Channel",
+    "Exchange",
+    "Fault",
+    "Item",
+    "Job",
+    "Late",
+    "Mirror",
+    "Sockets",
+    "Transfer",
+    "World",
+    "in_bundles",
+    "init",
+]

@@ -1,0 +1,163 @@
+"""The two ways to move flat buffers: point-to-point on gloo, and collectives on NCCL and its like.
+
+Everything is asynchronous and ordered only by `wait()`, so the order that holds on a CPU holds on a GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sharded import torch_internals
+from sharded.comm.channel import Late
+from sharded.comm.pool import Pool
+
+Works = list[Any]
+_UNUSED_TAG = 2**30
+
+
+class Transport(ABC):
+    """Buffers here are flat, with one `piece` for each rank in rank order."""
+
+    packed_bytes: int  # A tensor with a smaller piece is packed with others.
+
+    def __init__(self, group: Any, rank: int, size: int, device: torch.device) -> None:
+        self.group, self.rank, self.size, self.device = group, rank, size, device
+        self.on_gloo = group is not None and not isinstance(group, dist.ProcessGroup)
+
+    @abstractmethod
+    def gather(self, buffers: list[Tensor]) -> Works:
+        """Fill in the other ranks' pieces of each buffer, in place."""
+
+    @abstractmethod
+    def reduce(self, buffers: list[Tensor], pieces: list[int], pool: Pool) -> tuple[Works, Callable[[], list[Tensor]]]:
+        """Sum this rank's piece of each buffer over the ranks, into new tensors. A buffer may lack its padding."""
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Works:
+        if self.size == 1:
+            return []
+        options = dist.AllreduceOptions()
+        options.reduceOp = op
+        return [self.group.allreduce([_real(tensor)], options)]
+
+    def broadcast(self, tensor: Tensor) -> Works:
+        """From the first rank."""
+        if self.size == 1 or not tensor.numel():
+            return []
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        return [self.group.broadcast([tensor.view(torch.uint8)], options)]
+
+    def wait(self, works: Works, timeout: float) -> None:
+        try:
+            for work in works:
+                # On a device, a timeout would block the host. The next meeting notices a missing rank instead.
+                if self.on_gloo:
+                    work.wait(timedelta(seconds=timeout))
+                else:
+                    work.wait()
+        except RuntimeError as error:
+            if not self.on_gloo:
+                raise
+            raise Late(None) from error
+
+    def hang_up(self) -> None:
+        """Make ranks that wait for this one fail now."""
+        if self.on_gloo:
+            # A wait that times out is the one way to make gloo close its connections.
+            with contextlib.suppress(RuntimeError):
+                work = self.group.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, _UNUSED_TAG)
+                work.wait(timedelta(milliseconds=1))
+
+
+class PointToPoint(Transport):
+    """Gloo's own gather and reduce-scatter take about three times as long as sending the same bytes."""
+
+    packed_bytes = 256 * 2**10
+
+    def _peers(self) -> list[int]:
+        return [(self.rank + offset) % self.size for offset in range(1, self.size)]
+
+    def gather(self, buffers: list[Tensor]) -> Works:
+        works = []
+        for buffer in buffers:
+            pieces = buffer.view(self.size, -1).unbind()
+            for peer in self._peers():
+                works.append(self.group.recv([pieces[peer]], peer, 0))
+                works.append(self.group.send([pieces[self.rank]], peer, 0))
+        return works
+
+    def reduce(self, buffers: list[Tensor], pieces: list[int], pool: Pool) -> tuple[Works, Callable[[], list[Tensor]]]:
+        works, terms = [], []
+        for buffer, piece in zip(buffers, pieces, strict=True):
+            own = buffer[self.rank * piece : (self.rank + 1) * piece]
+            # The first term arrives in the tensor that will hold the sum.
+            arriving = [torch.empty_like(own), *(pool.take(own.numel(), own.dtype) for _ in range(self.size - 2))]
+            terms.append([*arriving, own])
+            for peer, target in zip(self._peers(), arriving, strict=True):
+                theirs = buffer[peer * piece : (peer + 1) * piece]
+                if target.numel():
+                    works.append(self.group.recv([target], peer, 0))
+                if theirs.numel():
+                    works.append(self.group.send([theirs], peer, 0))
+
+        def sums() -> list[Tensor]:
+            for total, *others in terms:
+                for other in others:
+                    total.add_(other)
+            return [total for total, *_ in terms]
+
+        return works, sums
+
+
+class Collectives(Transport):
+    packed_bytes = 2**20
+
+    def gather(self, buffers: list[Tensor]) -> Works:
+        # As bytes, since backends support few of the types that a weight may have.
+        wholes = [buffer.view(torch.uint8) for buffer in buffers]
+        pieces = [whole.view(self.size, -1)[self.rank] for whole in wholes]
+        works: Works = torch_internals.gather_coalesced(self.group, wholes, pieces)
+        return works
+
+    def reduce(self, buffers: list[Tensor], pieces: list[int], pool: Pool) -> tuple[Works, Callable[[], list[Tensor]]]:
+        padded = [pad(buffer, piece * self.size) for buffer, piece in zip(buffers, pieces, strict=True)]
+        totals = [buffer.new_empty(piece) for buffer, piece in zip(buffers, pieces, strict=True)]
+        works: Works = []
+        for dtype in dict.fromkeys(total.dtype for total in totals):
+            outputs = [_real(total) for total in totals if total.dtype == dtype]
+            inputs = [_real(buffer) for buffer in padded if buffer.dtype == dtype]
+            works += torch_internals.reduce_scatter_coalesced(self.group, outputs, inputs)
+
+        def sums() -> list[Tensor]:
+            padded.clear()  # Held until now, for backends that keep no reference to their inputs.
+            return totals
+
+        return works, sums
+
+
+class Alone(Transport):
+    """A world of one."""
+
+    packed_bytes = 0
+
+    def gather(self, buffers: list[Tensor]) -> Works:
+        return []
+
+    def reduce(self, buffers: list[Tensor], pieces: list[int], pool: Pool) -> tuple[Works, Callable[[], list[Tensor]]]:
+        return [], lambda: [buffer.clone() for buffer in buffers]
+
+
+def pad(flat: Tensor, numel: int) -> Tensor:
+    return flat if flat.numel() == numel else torch.cat([flat, flat.new_zeros(numel - flat.numel())])
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor

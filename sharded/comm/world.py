@@ -1,0 +1,140 @@
+"""The ranks of one process group, and the library's own connections among them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sharded import torch_internals
+from sharded.comm import addresses
+from sharded.comm.channel import Channel, Fault, Mirror, Sockets
+from sharded.comm.launch import backend_for, default_device
+from sharded.comm.transports import Alone, Collectives, PointToPoint, Transport
+from sharded.errors import ShardedError
+
+_CARD_BYTES = 160
+# A backend's own timeout ends the job without a word, so it must come after the library's.
+_BACKEND_GRACE = 60
+
+
+class World:
+    """Traffic of the library never shares a group with the user's, whose collectives may come in any order."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = None if group is None else weakref.ref(group)
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.ranks = (0,) if group is None else tuple(dist.get_process_group_ranks(group))  # In the default group.
+        self.simulated = group is not None and dist.get_backend(group) == "fake"
+        self.alone = self.size == 1 or self.simulated
+        self.connected = self.alone
+        self.channel: Channel = Mirror()
+        self._store: Any = None
+        self._transports: dict[tuple[torch.device, tuple[int, ...]], Transport] = {}
+        self._host_groups: dict[str, Any] = {}
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The user's group, until it is destroyed."""
+        return None if self._group is None else self._group()
+
+    def connect(self, peers: set[int], timeout: float, status: Callable[[], Any], tick: Callable[[], None]) -> None:
+        """Open the control channel. All ranks call this."""
+        group = self._live_group()
+        store = group.get_group_store()
+        listen_on, published = addresses.own_address(store)
+        self.channel = sockets = Sockets(listen_on, self.rank)
+        cards = self._share([published, sockets.port, os.urandom(16).hex()], timeout)
+        token = cards[0][2]
+        self._store = dist.PrefixStore(f"sharded/{hash_of(token)}", store)
+        at_store = addresses.store_host(store)
+        places = [(at_store if host == addresses.AT_STORE else host, port) for host, port, _ in cards]
+        sockets.connect(bytes.fromhex(token), places, peers, timeout, status, tick)
+        self.connected = True
+
+    def _share(self, card: list[Any], timeout: float) -> list[Any]:
+        """Every rank's card. This is the only use of the user's group."""
+        group = self._live_group()
+        device = torch.device("cpu") if backend_for(group, torch.device("cpu")) else default_device(group)
+        mine = torch.tensor(list(json.dumps(card).encode().ljust(_CARD_BYTES)), dtype=torch.uint8, device=device)
+        cards = [torch.empty_like(mine) for _ in range(self.size)]
+        try:
+            work: Any = dist.all_gather(cards, mine, group=group, async_op=True)
+            work.wait(timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise Fault(
+                f"not every rank of the {self.size} came to wrap the model within {timeout:g} s, or one has died. "
+                "Call ShardedModule on every rank of the process group."
+            ) from error
+        return [json.loads(bytes(one.tolist())) for one in cards]
+
+    def transport(self, device: torch.device, timeout: float, members: tuple[int, ...] | None = None) -> Transport:
+        """The transport on `device` among `members` (default: all). On first use, each of them must call this."""
+        members = tuple(range(self.size)) if members is None else members
+        if (device, members) not in self._transports:
+            self._transports[device, members] = self._make_transport(device, members, timeout)
+        return self._transports[device, members]
+
+    def is_on_gloo(self) -> bool:
+        return all(transport.on_gloo or transport.size == 1 for transport in self._transports.values())
+
+    def check_device(self, device: torch.device) -> None:
+        if not self.alone and (backend := backend_for(self._live_group(), device)) in (None, "undefined"):
+            raise ValueError(
+                f"The process group has no backend for {device} (it has {backend}). "
+                "Pass a device that it serves, or let sharded.init() make the group."
+            )
+
+    def _make_transport(self, device: torch.device, members: tuple[int, ...], timeout: float) -> Transport:
+        rank, size = members.index(self.rank), len(members)
+        if size == 1:
+            return Alone(None, 0, 1, device)
+        backend = "fake" if self.simulated else backend_for(self._live_group(), device)
+        if backend == "gloo":
+            group = self._gloo(f"data/{device.type}/{hash_of(members)}", rank, size, timeout)
+            stock = device.type != "cpu" or os.environ.get("SHARDED_TRANSPORT") == "collectives"
+            return (Collectives if stock else PointToPoint)(group, rank, size, device)
+        group = dist.new_group(
+            [self.ranks[member] for member in members],
+            timeout=timedelta(seconds=timeout + _BACKEND_GRACE),
+            backend=backend,
+            use_local_synchronization=size < dist.get_world_size(),
+        )
+        return Collectives(group, rank, size, device)
+
+    def host_group(self, name: str, timeout: float) -> Any:
+        """A gloo group of all ranks. On first use, each of them must call this."""
+        if name not in self._host_groups:
+            self._host_groups[name] = self._gloo(f"host/{name}", self.rank, self.size, timeout)
+        return self._host_groups[name]
+
+    def _gloo(self, name: str, rank: int, size: int, timeout: float) -> Any:
+        store = dist.PrefixStore(name, self._store or dist.HashStore())
+        return torch_internals.gloo_group(store, rank, size, timedelta(seconds=timeout + _BACKEND_GRACE))
+
+    def close(self, reason: str, orderly: bool = False) -> None:
+        """Leave the others, who will raise `reason` when they wait for this rank."""
+        self.channel.close(reason, orderly)
+        for transport in self._transports.values():
+            if not orderly:
+                transport.hang_up()
+            transport.group = None
+        self._transports.clear()
+        self._host_groups.clear()
+
+    def _live_group(self) -> dist.ProcessGroup:
+        group = self.group
+        if group is None:
+            raise ShardedError("This model's process group has been destroyed. Destroy it only after the last use.")
+        return group
+
+
+def hash_of(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
