@@ -1,0 +1,220 @@
+"""A parameter that is a shard: the same Python object that it was before wrapping."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from sharded import torch_internals
+from sharded.errors import ShardedError
+from sharded.tensor import interchange
+from sharded.tensor.placement import Cell, Spec
+from sharded.tensor.shard import ActsAsWhole, Shard
+from sharded.torch_internals import TensorBase, without_torch_function
+
+_OWN_ATTRIBUTES = frozenset({"local", "spec", "cell", "gradient_hooks"})
+
+# Functions that do not compute with a parameter's values, and so are given the shard itself.
+_NO_VALUES = frozenset(
+    """__set__ __delete__ __len__ __hash__ __format__ __dir__ __bool__ __float__ __int__ __index__ __array__ item size dim
+    ndimension numel nelement stride storage_offset element_size is_floating_point is_complex is_signed is_conj is_neg
+    is_contiguous is_inference is_pinned is_shared is_set_to is_same_size get_device data_ptr untyped_storage storage
+    _typed_storage _is_view _is_zerotensor has_names dim_order result_type detach detach_ requires_grad_ retain_grad
+    backward empty_like zeros_like ones_like full_like rand_like randn_like randint_like new new_tensor new_empty
+    new_empty_strided new_zeros new_ones new_full _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
+)
+# These look only at the shape or type of the arguments after the first.
+_FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_AUGMENTED = frozenset(f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod"))
+
+
+def _native(name: str) -> Any:
+    """A property of every tensor, without the detour through `__torch_function__`. Optimizers read these often."""
+    descriptor = getattr(TensorBase, name)
+
+    def get(self: Tensor) -> Any:
+        with without_torch_function():
+            return descriptor.__get__(self)
+
+    def set(self: Tensor, value: Any) -> None:
+        with without_torch_function():
+            descriptor.__set__(self, value)
+
+    return property(get, set)
+
+
+_GRAD = _native("grad")
+
+
+class ShardedParameter(Shard, nn.Parameter):
+    """A shard that is gathered wherever it is used in a computation: differentiably, or while its model runs."""
+
+    # The reducer runs these on the averaged gradient: (before it is added to `.grad`, after).
+    gradient_hooks: tuple[OrderedDict[int, Any], OrderedDict[int, Any]]
+
+    def __new__(cls, local: Tensor, spec: Spec, requires_grad: bool = True) -> ShardedParameter:
+        self = torch_internals.make_wrapper(cls, spec.cut.shape, spec.cut.strides, local, requires_grad=requires_grad)
+        self.local, self.spec, self.cell = local, spec, Cell()
+        self.gradient_hooks = OrderedDict(), OrderedDict()
+        return self
+
+    requires_grad = _native("requires_grad")
+    shape = _native("shape")
+    dtype = property(lambda self: self.local.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self.local.device)  # type: ignore[assignment]
+
+    def _set_grad(self, value: Tensor | None) -> None:
+        _GRAD.fset(self, None if value is None else self.as_shard(value))
+
+    grad = property(_GRAD.fget, _set_grad, lambda self: self._set_grad(None))  # type: ignore[assignment]
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        return self._register(self.gradient_hooks[0], hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        return self._register(self.gradient_hooks[1], hook)
+
+    def _register(self, hooks: OrderedDict[int, Any], hook: Any) -> RemovableHandle:
+        if not self.requires_grad:
+            raise RuntimeError(f"Cannot register a hook on {self.spec.name}, which does not require gradients.")
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        return handle
+
+    def user_attributes(self) -> dict[str, Any]:
+        attributes = vars(self)
+        if len(attributes) == len(_OWN_ATTRIBUTES):
+            return {}
+        return {name: value for name, value in attributes.items() if name not in _OWN_ATTRIBUTES}
+
+    def full_tensor(self) -> Tensor:
+        owner = self.owner()
+        if owner is not None and torch.is_grad_enabled() and self.requires_grad:
+            return owner.use(self.cell.index, exact=True)
+        return super().full_tensor()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        duplicate = memo[id(self)] = ShardedParameter(self.local.clone(), self.spec, self.requires_grad)
+        vars(duplicate).update(copy.deepcopy(self.user_attributes(), memo))
+        return duplicate
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        used = _arguments_used(func)
+        with without_torch_function():
+            if used == "none":
+                return func(*args, **kwargs)
+            if used == "gradient":
+                return _differentiate(*args, **kwargs)
+            if used == "after first" and _edits_shards(args, kwargs):
+                return func(*interchange.from_dtensors(args), **kwargs)
+            return _call_on_wholes(func, args, kwargs, used)
+
+
+@functools.lru_cache(maxsize=4096)
+def _arguments_used(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if func is torch.autograd.grad:
+        return "gradient"
+    if name == "__get__":
+        return "first" if getattr(func.__self__, "__name__", "") in _VIEW_PROPERTIES else "none"
+    if name in _NO_VALUES:
+        return "none"
+    if name in _FIRST_ONLY:
+        return "first"
+    in_place = name == "__setitem__" or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+    return "after first" if in_place else "all"
+
+
+def _edits_shards(args: Any, kwargs: dict[str, Any]) -> bool:
+    first = args[0] if args else kwargs.get("tensor")
+    return isinstance(first[0] if isinstance(first, (list, tuple)) and first else first, ActsAsWhole)
+
+
+def _call_on_wholes(func: Any, args: Any, kwargs: dict[str, Any], used: str) -> Any:
+    """Give `func` the whole of each parameter that autograd would follow, or whose model is running."""
+    start, stop = {"first": (0, 1), "after first": (1, len(args)), "all": (0, len(args))}[used]
+    inputs = (args[start:stop], {key: value for key, value in kwargs.items() if key != "out"})
+    differentiable = torch.is_grad_enabled()
+    wholes, owner = {}, None
+    for param in torch_internals.leaves(inputs):
+        if not isinstance(param, ShardedParameter) or id(param) in wholes:
+            continue
+        followed = differentiable and param.requires_grad
+        found = param.owner()
+        if found is None and followed:
+            raise ShardedError(
+                f"{param.spec.name} is a shard whose model is gone or was not copied with it, so its gradient cannot be "
+                "averaged. Keep the wrapped model, or use the tensor under torch.no_grad()."
+            )
+        if found is not None and (followed or found.is_running()):
+            wholes[id(param)], owner = found.use(param.cell.index), found
+    if owner is None:
+        return func(*args, **kwargs)
+    middle, options = torch_internals.map_tensors(ShardedParameter, lambda p: wholes.get(id(p), p), inputs)
+    with owner.saving():
+        return func(*args[:start], *middle, *args[stop:], **{**kwargs, **options})
+
+
+def _differentiate(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, with the average over the ranks for each parameter among `inputs`."""
+    owner = next((p.owner() for p in inputs if isinstance(p, ShardedParameter) and p.owner() is not None), None)
+    if owner is None:
+        return torch.autograd.grad(outputs, inputs, **options)
+    lenient = {**options, "allow_unused": True, "materialize_grads": False}
+    grads = owner.differentiate(inputs, lambda: torch.autograd.grad(outputs, inputs, **lenient))
+    for index, (tensor, grad) in enumerate(zip(inputs, grads, strict=True)):
+        if grad is None and options.get("materialize_grads"):
+            grads[index] = torch.zeros_like(tensor)
+        elif grad is None and not options.get("allow_unused"):
+            raise RuntimeError(
+                f"The differentiated tensor at index {index} appears to not have been used in the graph on any rank. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+    return tuple(grads)
+
+
+def shard_parameter(param: nn.Parameter, local: Tensor, spec: Spec) -> ShardedParameter:
+    """Turn `param` into a shard with these rows, in place. It keeps its attributes and hooks, but not its gradient."""
+    hooks = torch_internals.hooks_of(param)
+    former: Any = ShardedParameter(local, spec, param.requires_grad)
+    torch_internals.become(param, former)
+    vars(param).update(vars(former))
+    assert isinstance(param, ShardedParameter)
+    param.gradient_hooks = hooks[0] or OrderedDict(), hooks[1] or OrderedDict()
+    _retire(former, spec.name)
+    return param
+
+
+def restore_parameter(param: ShardedParameter, whole: Tensor) -> None:
+    """Turn a shard back into a plain parameter with this value, in place."""
+    hooks = param.gradient_hooks
+    former = nn.Parameter(whole, param.requires_grad)
+    torch_internals.become(param, former)
+    for name in _OWN_ATTRIBUTES:
+        vars(former)[name] = vars(param).pop(name)
+    torch_internals.set_hooks(param, *hooks)
+
+
+def _retire(former: Tensor, name: str) -> None:
+    """A graph from before wrapping still leads to the former contents, where a gradient would be lost."""
+
+    def refuse(grad: Tensor) -> None:
+        raise ShardedError(
+            f"This backward reaches {name} as it was before the model was wrapped. Run the forward again."
+        )
+
+    if former.requires_grad:
+        torch_internals.set_hooks(former, OrderedDict({0: refuse}), None)
+
+
+torch_internals.allow_foreach(ShardedParameter)

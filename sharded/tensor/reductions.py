@@ -1,0 +1,136 @@
+"""Rule 2: reduce the local rows, then combine the ranks' parts with one collective for the whole list."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from sharded.layout import Cut
+from sharded.schedule import OPTIONAL
+from sharded.tensor.shard import ActsAsWhole, Shard, announce_write
+from sharded.tensor.view import ShardView
+
+if TYPE_CHECKING:
+    from sharded.tensor.rules import Operator
+
+
+def _argument(args: Any, kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def _agree(verb: str, shards: Sequence[Shard]) -> bool:
+    """Wait until all ranks ask for this. False if the shards are parameters and they do not: those can be gathered."""
+    spec = shards[0].spec
+    for shard in shards:
+        shard.require_reduced(verb)
+    what = f"shards of {spec.name}" + (f" and {len(shards) - 1} more, to {shards[-1].spec.name}" if shards[1:] else "")
+    if all(shard.cell.owner is not None for shard in shards):
+        verb, what = OPTIONAL, f"{verb} of {what}"
+    return spec.placement.size == 1 or spec.placement.referee.together(verb, what, static=spec.static)
+
+
+def _from_all(part: Tensor, shard: Shard) -> Tensor:
+    """Every rank's `part`, stacked. Unlike an all-reduce this keeps NaNs under a maximum, and has a fixed order."""
+    placement = shard.spec.placement
+    return placement.gather(part[None], Cut((placement.size, *part.shape), placement.size))
+
+
+def _counted(shard: Shard) -> Tensor:
+    """The rows that this rank answers for. All hold a scalar, but only the first counts it."""
+    return shard.local if shard.spec.cut.shape or not shard.spec.placement.rank else shard.local[None][:0]
+
+
+def _norms(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> Any:
+    if not _agree(f"a {order}-norm", shards):
+        return NotImplemented
+    rows = [_counted(shard) for shard in shards]
+    types = [(dtype or one.dtype).to_real() for one in rows]
+    filled = [one for one in rows if one.numel()]
+    # A part in half precision would be rounded twice.
+    widen = dtype or (torch.float32 if set(types) <= {torch.float16, torch.bfloat16} else None)
+    found = iter(torch.ops.aten._foreach_norm(filled, order, widen) if filled else ())
+    nothing = math.inf if order < 0 else 0.0
+    parts = [
+        next(found) if one.numel() else one.new_full((), nothing, dtype=kind)
+        for one, kind in zip(rows, types, strict=True)
+    ]
+    stacked = _from_all(torch.stack(parts), shards[0])
+    totals = stacked.sum(0) if order == 0 else torch.linalg.vector_norm(stacked, order, dim=0)
+    if len(set(types)) == 1:
+        return list(totals.to(types[0]).unbind())
+    return [total.to(kind) for total, kind in zip(totals, types, strict=True)]
+
+
+def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    order, dtype = _argument(args, kwargs, 1, "ord", 2), _argument(args, kwargs, 2, "dtype")
+    results: list[Any] = [None] * len(args[0])
+    groups: dict[Any, list[int]] = {}
+    for index, tensor in enumerate(args[0]):
+        if isinstance(tensor, Shard):
+            groups.setdefault((tensor.spec.placement, tensor.local.device), []).append(index)
+        else:
+            results[index] = torch.linalg.vector_norm(tensor, order, dtype=dtype)
+    for indices in groups.values():
+        norms = _norms([args[0][index] for index in indices], order, dtype)
+        if norms is NotImplemented:
+            return NotImplemented
+        for index, norm in zip(indices, norms, strict=True):
+            results[index] = norm
+    return results
+
+
+def _is_total(operator: Operator, args: Any, kwargs: dict[str, Any], dim_position: int) -> bool:
+    """Whether all of a shard is reduced to one number."""
+    dims = _argument(args, kwargs, dim_position, "dim")
+    keepdim = _argument(args, kwargs, dim_position + 1, "keepdim")
+    return isinstance(args[0], Shard) and dims in (None, []) and not keepdim and not operator.written
+
+
+def _vector_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not _is_total(operator, args, kwargs, 2):
+        return NotImplemented
+    order = _argument(args, kwargs, 1, "ord")
+    norms = _norms([args[0]], 2 if order is None else order, kwargs.get("dtype"))
+    return norms if norms is NotImplemented else norms[0].clone()
+
+
+def _total(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
+    """The rule for a reduction that can be applied to its own parts."""
+
+    def rule(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not _is_total(operator, args, kwargs, 1) or not _agree(operator.name, args[:1]):
+            return NotImplemented
+        options = {"dtype": kwargs["dtype"]} if kwargs.get("dtype") else {}
+        return reduce(_from_all(reduce(_counted(args[0]), **options), args[0]))
+
+    return rule
+
+
+def _overflow_check(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """GradScaler's check: an overflow in one rank's rows must make all ranks skip the step."""
+    grads, found, scale = args
+    if any(isinstance(grad, ShardView) for grad in grads) or isinstance(found, ActsAsWhole):
+        return NotImplemented
+    shards = [grad for grad in grads if isinstance(grad, Shard)]
+    announce_write(shards)
+    for shard in shards:
+        shard.require_reduced("GradScaler")
+    operator.func([grad.local if isinstance(grad, Shard) else grad for grad in grads], found, scale)
+    for shard in {shard.spec.placement: shard for shard in shards}.values():
+        shard.spec.placement.referee.together("GradScaler's check for overflow", static=shard.spec.static)
+        found.copy_(_from_all(found, shard).amax(0))
+    return None
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "_foreach_norm": _foreach_norm,
+    "linalg_vector_norm": _vector_norm,
+    "sum": _total(torch.sum),
+    "any": _total(torch.any),
+    "all": _total(torch.all),
+    "_amp_foreach_non_finite_check_and_unscale_": _overflow_check,
+}

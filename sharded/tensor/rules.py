@@ -1,0 +1,285 @@
+"""The operators of a shard.
+
+1. Elementwise, foreach and fused work on like shards runs on the local rows.
+2. Norms, sums and the overflow check run locally, and are then combined across ranks (`reductions`).
+3. Anything else gathers, computes on the whole, and writes this rank's rows back.
+
+A rule may decline by returning `NotImplemented`, which leaves the operator to rule 3.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded import torch_internals
+from sharded.errors import ShardedError
+from sharded.layout import Cut
+from sharded.tensor import reductions
+from sharded.tensor.shard import ActsAsWhole, Shard, announce_write
+from sharded.tensor.view import ShardView, view_of
+
+Rule = Callable[["Operator", Any, dict[str, Any]], Any]
+
+# Elementwise, though torch does not tag them so.
+_ELEMENTWISE = {"copy", "_to_copy", "fill", "zero", "masked_fill", "clone", "floor_divide", "isclose"}
+# These read only the shape of their first argument.
+_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
+_SHAPE_ONLY = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like"}
+# These replace every element of their first argument.
+_OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_zero_", "_foreach_copy_"}
+
+
+@dataclass(frozen=True)
+class Operator:
+    func: Any
+    name: str
+    rule: Rule
+    written: tuple[tuple[int, str], ...]  # Position and name of each argument that is edited.
+
+    def targets(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        found: list[Any] = []
+        for position, name in self.written:
+            value = args[position] if position < len(args) else kwargs.get(name)
+            found += value if isinstance(value, (list, tuple)) else [value] * (value is not None)
+        return found
+
+
+def apply_rules(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    operator = _describe(func)
+    with torch_internals.without_torch_function():
+        result = operator.rule(operator, args, kwargs)
+        return _on_wholes(operator, args, kwargs) if result is NotImplemented else result
+
+
+ActsAsWhole.apply_rules = apply_rules
+
+
+@functools.cache
+def _describe(func: Any) -> Operator:
+    schema = torch_internals.schema_of(func)
+    name = schema.name.partition("::")[2]
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    return Operator(func, name, _choose_rule(func, name), written)
+
+
+def _choose_rule(func: Any, name: str) -> Rule:
+    if name in reductions.RULES:
+        return reductions.RULES[name]
+    if name in ("detach", "alias"):
+        return _alias
+    if name in ("view_as_real", "view_as_complex"):
+        return _complex_view
+    if name in _LIKE:
+        return _like
+    if name in _SHAPE_ONLY:
+        return _shape_only
+    if name.startswith("_fused_") and name.endswith("_"):
+        return _lists
+    if name.startswith("_foreach_"):
+        return _lists if _is_elementwise(name.removeprefix("_foreach_")) else _decline
+    if torch.Tag.inplace_view in func.tags and name != "detach_":
+        return _refuse
+    if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return _decompose  # Only inference mode lets these come this far.
+    if func.is_view:
+        return lambda operator, args, kwargs: view_of(func, args, kwargs)
+    return _elementwise if torch.Tag.pointwise in func.tags or name.rstrip("_") in _ELEMENTWISE else _decline
+
+
+def _is_elementwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name.rstrip("_"), None)
+    tagged = packet is not None and any(torch.Tag.pointwise in getattr(packet, one).tags for one in packet.overloads())
+    return tagged or name.rstrip("_") in _ELEMENTWISE
+
+
+def _decline(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    return NotImplemented
+
+
+def _decompose(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    return operator.func.decompose(*args, **kwargs)
+
+
+def _refuse(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    raise ShardedError(
+        f"{operator.name} would change the shape or storage of a shard in place. "
+        "Do that before wrapping the model, or on sharded.full(tensor)."
+    )
+
+
+def _alias(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[0].alias() if isinstance(args[0], Shard) else view_of(operator.func, args, kwargs)
+
+
+def _complex_view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Optimizers treat complex numbers as pairs, which keeps the rows apart unless there are none."""
+    shard = args[0]
+    shape = (*shard.shape, 2) if operator.name == "view_as_real" else tuple(shard.shape[:-1])
+    if not isinstance(shard, Shard) or not shape or not shard.shape or shard.spec.cut.channels_last:
+        return view_of(operator.func, args, kwargs)
+    return shard.alias(operator.func(shard.local), Cut(shape, shard.spec.cut.size))
+
+
+def _like(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not isinstance(args[0], Shard):
+        return _shape_only(operator, args, kwargs)
+    return _result(operator.func(args[0].local, *args[1:], **kwargs), args[0], kwargs)
+
+
+def _shape_only(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = args[0]
+    stand_in = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
+    return operator.func(stand_in, *args[1:], **kwargs)
+
+
+def _result(local: Tensor, like: Shard, kwargs: dict[str, Any]) -> Shard:
+    spec, form = like.spec, kwargs.get("memory_format")
+    if form not in (None, torch.preserve_format):
+        outline = torch.empty(spec.cut.shape, device="meta", memory_format=form)
+        spec = spec.recut(Cut.of(outline, spec.cut.size))
+    return Shard(local, spec)
+
+
+# Rule 1
+
+
+def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    targets = operator.targets(args, kwargs)
+    shards = [value for value in (*targets, *args, *kwargs.values()) if isinstance(value, Shard)]
+    if not shards or not all(isinstance(target, Shard) for target in targets):
+        return NotImplemented
+    lead = shards[0] if targets else max(shards, key=lambda shard: len(shard.spec.cut.shape))
+    local_args = [_rows(value, lead, bool(targets)) for value in args]
+    local_kwargs = {key: _rows(value, lead, bool(targets)) for key, value in kwargs.items()}
+    if any(value is NotImplemented for value in (*local_args, *local_kwargs.values())):
+        return NotImplemented
+    _prepare(operator, shards, targets)
+    result = operator.func(*local_args, **local_kwargs)
+    if targets:
+        return targets[0] if len(targets) == 1 else tuple(targets)
+    if isinstance(result, Tensor):
+        return _result(result, lead, kwargs)
+    return tuple(_result(one, lead, kwargs) for one in result)
+
+
+def _rows(value: Any, lead: Shard, in_place: bool) -> Any:
+    """The part of an operand that goes with `lead`'s rows."""
+    if isinstance(value, Shard):
+        return value.local if value.spec.kind is lead.spec.kind or not value.spec.cut.shape else NotImplemented
+    if isinstance(value, ShardView):
+        return NotImplemented
+    if not isinstance(value, Tensor) or not value.dim():
+        return value
+    # What is written into a shard is the same on all ranks. Any other whole may be one rank's own, as an activation is,
+    # and then the result has no rows to share.
+    return lead.spec.take(value.expand(lead.spec.cut.shape)) if in_place else NotImplemented
+
+
+def _prepare(operator: Operator, shards: list[Shard], targets: list[Shard]) -> None:
+    """Check that the operands can be read, and tell the models of those that will be written."""
+    if operator.name in _OVERWRITES:
+        for target in targets:
+            target.cell.unreduced = None
+    for shard in shards:
+        if shard.cell.unreduced is not None and operator.name != "_to_copy":
+            shard.require_reduced(operator.name)
+    # Fused optimizers do not count as edits on a plain tensor either.
+    announce_write(targets, tracked=not operator.name.startswith("_fused_"))
+
+
+def _lists(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Foreach and fused operators: one call on all the local rows, if the tensors at each position are cut alike."""
+    lists = {at: value for at, value in enumerate(args) if isinstance(value, list) and _holds_tensors(value)}
+    if any(isinstance(value, ActsAsWhole) for value in (*args, *kwargs.values())):
+        return NotImplemented
+    leads = next(iter(lists.values()))
+    kinds = _kinds(leads)
+    local_args, shards = list(args), []
+    for at, tensors in lists.items():
+        found = kinds if tensors is leads else _kinds(tensors)
+        if found == kinds and None not in found:
+            local_args[at] = [tensor.local for tensor in tensors]
+            shards += tensors
+        elif any(found) or any(tensor.dim() or isinstance(tensor, ShardView) for tensor in tensors):
+            return _one_by_one(operator, args, kwargs, len(leads))
+    if not shards:
+        return _one_by_one(operator, args, kwargs, len(leads))
+    targets = [
+        tensor for at, _ in operator.written if at in lists and local_args[at] is not args[at] for tensor in args[at]
+    ]
+    _prepare(operator, shards, targets)
+    result = operator.func(*local_args, **kwargs)
+    return None if result is None else [Shard(local, lead.spec) for local, lead in zip(result, leads, strict=True)]
+
+
+def _holds_tensors(values: list[Any]) -> bool:
+    return bool(values) and isinstance(values[0], Tensor)
+
+
+def _kinds(tensors: list[Any]) -> list[object]:
+    return [tensor.spec.kind if isinstance(tensor, Shard) else None for tensor in tensors]
+
+
+def _one_by_one(operator: Operator, args: Any, kwargs: dict[str, Any], length: int) -> Any:
+    """Lists that mix shards with other tensors: each position takes the rule that fits it."""
+    if length == 1:
+        return NotImplemented
+    results = []
+    for index in range(length):
+        one = [value[index : index + 1] if isinstance(value, list) else value for value in args]
+        results.append(operator.func(*one, **kwargs))
+    return None if results[0] is None else [result[0] for result in results]
+
+
+# Rule 3
+
+
+def _on_wholes(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    targets = operator.targets(args, kwargs)
+    wholes: dict[int, Tensor] = {}  # By shard, so that two views of one see each other's edits.
+    stand_ins: dict[int, Tensor] = {}
+    operands = [value for value in torch_internals.leaves((args, kwargs)) if isinstance(value, ActsAsWhole)]
+    for operand in operands:
+        source = _source(operand)
+        if id(source.local) not in wholes:
+            replaced = operator.name in _OVERWRITES and operand is source and operand is args[0]
+            wholes[id(source.local)] = _blank(source) if replaced else _gather(operator, source)
+        whole = wholes[id(source.local)]
+        stand_ins[id(operand)] = operand.take(whole) if isinstance(operand, ShardView) else whole
+    whole_args, whole_kwargs = torch_internals.map_tensors(ActsAsWhole, lambda t: stand_ins[id(t)], (args, kwargs))
+    result = operator.func(*whole_args, **whole_kwargs)
+
+    edited = [target for target in targets if isinstance(target, ActsAsWhole)]
+    sources = [_source(target) for target in edited]
+    _prepare(operator, [], sources)
+    for source in sources:
+        source.local.copy_(source.spec.take(wholes[id(source.local)]))
+    originals = {id(stand_ins[id(target)]): target for target in edited}
+    return torch_internals.map_tensors(Tensor, lambda t: originals.get(id(t), t), result) if edited else result
+
+
+def _source(operand: Any) -> Shard:
+    return operand.source if isinstance(operand, ShardView) else operand  # type: ignore[no-any-return]
+
+
+def _blank(shard: Shard) -> Tensor:
+    cut = shard.spec.cut
+    return torch.empty_strided(cut.shape, cut.strides, dtype=shard.local.dtype, device=shard.local.device)
+
+
+def _gather(operator: Operator, shard: Shard) -> Tensor:
+    shard.require_reduced(operator.name)
+    if shard.spec.cut.shape:
+        shard.spec.placement.operator_gathers[operator.name] += 1
+    with torch.no_grad():
+        return shard.full_tensor()
