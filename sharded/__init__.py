@@ -1,0 +1,43 @@
+"""Sharded data-parallel training for PyTorch that gives the plain model's result."""
+
+from sharded.comm import Job, init
+from sharded.errors import DesyncError, LoadError, SaveError, ShardedError
+from sharded.functions import (
+    Stats,
+    Summary,
+    all_reduce,
+    full,
+    full_state_dict,
+    gathered,
+    iter_full,
+    stats,
+    summary,
+    unwrap,
+)
+from sharded.module import ShardedModule
+from sharded.recompute import recompute
+from sharded.tensor import Shard
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DesyncError",
+    "Job",
+    "LoadError",
+    "SaveError",
+    "Shard",
+    "ShardedError",
+    "ShardedModule",
+    "Stats",
+    "Summary",
+    "all_reduce",
+    "full",
+    "full_state_dict",
+    "gathered",
+    "init",
+    "iter_full",
+    "recompute",
+    "stats",
+    "summary",
+    "unwrap",
+]

@@ -1,0 +1,19 @@
+"""What can be done with a wrapped model. These are functions, so that they shadow no name of the user's model."""
+
+from sharded.functions.reports import Stats, Summary, UnitSummary, stats, summary
+from sharded.functions.values import all_reduce
+from sharded.functions.wholes import full, full_state_dict, gathered, iter_full, unwrap
+
+__all__ = [
+    "Stats",
+    "Summary",
+    "UnitSummary",
+    "all_reduce",
+    "full",
+    "full_state_dict",
+    "gathered",
+    "iter_full",
+    "stats",
+    "summary",
+    "unwrap",
+]

@@ -1,0 +1,115 @@
+"""What a wrapped model holds, and what it has done. Neither report communicates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from sharded.functions.lookup import state_of
+
+
+@dataclass(frozen=True)
+class UnitSummary:
+    name: str
+    parameters: tuple[str, ...]
+    whole_bytes: int
+    shard_bytes: int  # On this rank.
+
+
+@dataclass(frozen=True)
+class Summary:
+    units: tuple[UnitSummary, ...]
+    ignored_bytes: int
+    rank: int
+    world_size: int
+    stage: int
+
+    @property
+    def whole_bytes(self) -> int:
+        return sum(unit.whole_bytes for unit in self.units)
+
+    @property
+    def shard_bytes(self) -> int:
+        return sum(unit.shard_bytes for unit in self.units)
+
+    def __repr__(self) -> str:
+        rows = [(unit.name, len(unit.parameters), unit.whole_bytes, unit.shard_bytes) for unit in self.units]
+        rows.append(("total", sum(row[1] for row in rows), self.whole_bytes, self.shard_bytes))
+        width = max(len(row[0]) for row in rows)
+        lines = [
+            f"stage {self.stage}, rank {self.rank} of {self.world_size}",
+            f"{'unit':<{width}}  {'tensors':>7}  {'whole':>10}  {'this rank':>10}",
+            *(f"{name:<{width}}  {count:>7}  {_size(whole):>10}  {_size(own):>10}" for name, count, whole, own in rows),
+        ]
+        if self.ignored_bytes:
+            lines.append(f"and {_size(self.ignored_bytes)} of ignored parameters, whole on every rank")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the model was wrapped. Gathers and reduces include those that this rank only served."""
+
+    gathers: int
+    reduces: int
+    gathers_by_unit: dict[str, int]
+    reduces_by_unit: dict[str, int]
+    bytes_gathered: int  # Whole bytes. A rank receives (W - 1) / W of them, and sends as many.
+    bytes_reduced: int
+    # These four count for all models on the process group.
+    meetings: int
+    plan_misses: int
+    wait_seconds: float
+    operator_gathers: int  # Operators on shards that had to gather.
+    # These two are of this moment.
+    whole_bytes: int
+    pending: int
+
+
+def summary(model: nn.Module) -> Summary:
+    """The model's units, with their bytes in all and on this rank. It prints as a table."""
+    state = state_of(model, "summary")
+    units = tuple(
+        UnitSummary(
+            unit.name,
+            tuple(param.spec.name for param in unit.params),
+            sum(map(_bytes, unit.params)),
+            sum(_bytes(param.local) for param in unit.params),
+        )
+        for unit in state.units
+    )
+    return Summary(units, sum(map(_bytes, state.ignored)), state.engine.rank, state.engine.size, state.options.stage)
+
+
+def stats(model: nn.Module) -> Stats:
+    """Bytes moved, waits and plan misses."""
+    state = state_of(model, "stats")
+    counts, now, then = state.counts, state.engine.totals(state.placement), state.baseline
+    wholes = [whole for unit in state.units if (whole := unit.whole()) is not None]
+    return Stats(
+        gathers=counts.gathers.total(),
+        reduces=counts.reduces.total(),
+        gathers_by_unit=dict(counts.gathers),
+        reduces_by_unit=dict(counts.reduces),
+        bytes_gathered=counts.bytes_gathered,
+        bytes_reduced=counts.bytes_reduced,
+        meetings=now[0] - then[0],
+        plan_misses=now[1] - then[1],
+        wait_seconds=now[2] - then[2],
+        operator_gathers=now[3] - then[3],
+        whole_bytes=sum(_bytes(tensor) for whole in wholes for tensor in whole.tensors),
+        pending=state.engine.traffic.pending(),
+    )
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

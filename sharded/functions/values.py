@@ -1,0 +1,48 @@
+"""Combining the user's own values across ranks."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sharded.functions.lookup import state_of
+from sharded.runtime import plain
+
+V = TypeVar("V", Tensor, bool, int, float)
+
+_OPS = {"sum": "SUM", "mean": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN", "any": "MAX", "all": "MIN"}
+
+
+def all_reduce(model: nn.Module, value: V, op: str = "sum") -> Any:
+    """Combine a number or a tensor over the model's ranks: by "sum", "mean", "max", "min", "any" or "all".
+
+    Unlike `torch.distributed.all_reduce`, this serves ranks that are still running the model while it waits for them.
+    It returns a new value of the same kind, outside autograd.
+    """
+    state = state_of(model, "all_reduce")
+    if op not in _OPS:
+        raise ValueError(f"op={op!r} is unknown. Pass one of {', '.join(map(repr, _OPS))}.")
+    if not isinstance(value, (Tensor, bool, int, float)):
+        raise TypeError(f"sharded.all_reduce takes a number or a tensor, not a {type(value).__name__}.")
+    engine = state.engine
+    engine.timeout = state.options.timeout
+    if not isinstance(value, Tensor):
+        # Numbers travel with the meeting, so that one rank's 0 and another's 0.5 need not have the same type.
+        engine.together("sharded.all_reduce", f"the {op} of a number")
+        values = engine.exchange(next(kind for kind in (bool, int, float) if isinstance(value, kind))(value))
+        combine: Any = {"max": max, "min": min, "any": any, "all": all}.get(op, sum)
+        return combine(values) / engine.size if op in ("mean", "avg") else combine(values)
+    total = value.detach()
+    total = (total.full_tensor() if hasattr(total, "full_tensor") else total).clone()
+    if op in ("any", "all"):
+        total = total.bool()
+    kind = total.dtype
+    engine.together("sharded.all_reduce", f"the {op} of {list(total.shape)} {kind}", static=state.options.static)
+    total = total.long() if kind is torch.bool else total
+    plain.all_reduce(engine, state.placement.device, [total], getattr(dist.ReduceOp, _OPS[op]))
+    if op in ("mean", "avg"):
+        return total / engine.size
+    return total if op == "sum" else total.to(kind)

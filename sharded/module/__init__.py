@@ -1,0 +1,5 @@
+"""The public wrapper."""
+
+from sharded.module.wrapper import ShardedModule
+
+__all__ = ["ShardedModule"]

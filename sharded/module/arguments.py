@@ -1,0 +1,126 @@
+"""Checking the wrapper's arguments, before anything is changed or sent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from sharded import torch_internals
+from sharded.comm.launch import default_device, init
+from sharded.errors import ShardedError
+from sharded.layout import Selector, find_units, select_modules, select_names
+from sharded.recompute import is_recomputed
+from sharded.runtime import Engine, Options, Request, engine_for, model_of
+from sharded.tensor import Shard
+
+ParamDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
+
+
+def make_request(
+    module: nn.Module, options: Options, units: Selector | None, ignore: Selector | None, param_dtype: ParamDtype
+) -> Request:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"ShardedModule wraps a torch.nn.Module, not a {type(module).__name__}. Pass the model itself.")
+    _require_unwrapped(module)
+    names = set() if ignore is None or ignore in ([], ()) else select_names(module, ignore, "ignore")
+    params = {name: param for name, param in module.named_parameters() if name not in names}
+    ignored = {name: param for name, param in module.named_parameters() if name in names}
+    _require_shardable(module, params)
+    chosen = None if units is None else select_modules(module, units, "units")
+    if chosen == []:
+        raise ValueError("units= is empty, so it matches nothing. Pass classes, modules or name globs, or None.")
+    layouts = find_units(module, list(params.values()), chosen)
+    types = [param_dtype(name) if callable(param_dtype) else param_dtype for name in params]
+    for kind in {*types}:
+        require_float("param_dtype", kind)
+    return Request(module, options, params, ignored, layouts, types)
+
+
+def require_float(argument: str, kind: object) -> None:
+    if kind is not None and not (isinstance(kind, torch.dtype) and kind.is_floating_point):
+        raise TypeError(f"{argument}= gave {kind!r}. Pass a floating-point type such as torch.bfloat16, or None.")
+
+
+def _require_unwrapped(module: nn.Module) -> None:
+    for name, inner in module.named_modules():
+        shards = [param for param in inner.parameters(recurse=False) if isinstance(param, Shard)]
+        if shards or model_of(inner) is not None:
+            what = f"{name!r}" if name else "This module"
+            holding = f" (it holds the shard {shards[0].spec.name})" if shards else ""
+            raise ValueError(
+                f"{what} is already wrapped{holding}. Wrap the outermost module once, and pass units= to choose its "
+                "parts; or call sharded.unwrap(model) first."
+            )
+        if isinstance(inner, (nn.parallel.DistributedDataParallel, nn.DataParallel, torch.jit.ScriptModule)):
+            raise ValueError(
+                f"{name or 'The module'} is already wrapped in a {type(inner).__name__}. Pass the plain module instead."
+            )
+
+
+def _require_shardable(module: nn.Module, params: dict[str, nn.Parameter]) -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ShardedError(
+                f"{name} belongs to a lazy module, and has no shape yet. Run one forward before wrapping."
+            )
+        if tensor.is_meta:
+            raise ShardedError(
+                f"{name} is on the meta device, and has no values. Load or initialize it before wrapping."
+            )
+    for name, param in params.items():
+        if type(param) not in (nn.Parameter, torch_internals.FakeTensor) or param.layout is not torch.strided:
+            raise ShardedError(
+                f"{name} is a {type(param).__name__} of layout {param.layout}, which cannot be cut into rows. "
+                f"Pass ignore=[{name!r}] to leave it whole."
+            )
+    for name, inner in module.named_modules():
+        if isinstance(inner, (nn.Embedding, nn.EmbeddingBag)) and inner.sparse and inner.weight.requires_grad:
+            weight = f"{name}.weight".lstrip(".")
+            raise ShardedError(
+                f"{weight} has sparse gradients, which cannot be averaged. Pass sparse=False to its layer."
+            )
+
+
+def modules_to_recompute(request: Request, recompute: bool | Selector) -> list[nn.Module]:
+    module = request.module
+    if recompute is False or recompute is None:
+        return []
+    if recompute is not True:
+        chosen = select_modules(module, recompute, "recompute")
+    else:
+        # The innermost units. Recomputing one that calls others would bring all their activations back at once.
+        anchors = {layout.anchor for layout in request.layouts}
+        outer = {name[:at] for name in anchors for at, letter in enumerate(name) if letter == "."}
+        outer |= {""} if len(anchors) > 1 else set()
+        chosen = [module.get_submodule(name) for name in sorted(anchors - outer)]
+    return [one for one in chosen if not is_recomputed(one) and type(one).forward is not nn.Module.forward]
+
+
+def find_engine(request: Request, group: Any, device: Any) -> tuple[Engine, torch.device]:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"process_group={group!r} is not a process group that this rank is in. Pass one from "
+            "torch.distributed.new_group, on its ranks only, or None for the default group."
+        )
+    try:
+        device = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a device. Pass one such as 'cpu' or 'cuda:0', or None.") from error
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if device is not None and device.type not in ("cpu", accelerator and accelerator.type):
+        raise ValueError(f"device={str(device)!r} is not available here. Pass None to use what this rank has.")
+    if group is None:
+        init()
+        group = dist.group.WORLD
+    if device is None:
+        placed = next((param.device for param in request.params.values() if param.device.type != "cpu"), None)
+        device = placed or default_device(group)
+    if device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, torch.accelerator.current_device_index())
+    engine = engine_for(group)
+    engine.world.check_device(device)
+    return engine, torch.device("cpu") if device.type == "cpu" else device

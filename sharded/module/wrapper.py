@@ -1,0 +1,212 @@
+"""`ShardedModule`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sharded import runtime
+from sharded.errors import ShardedError
+from sharded.layout import Selector
+from sharded.module import arguments
+from sharded.recompute import recompute as turn_on_recomputation
+from sharded.runtime.options import DEFAULT_TIMEOUT, check_timeout
+from sharded.tensor import Shard, Stray, interchange
+
+# The wrapper shares these with the module, so that torch finds the same tensors and children under the same names.
+_SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
+
+class ShardedModule(nn.Module):
+    """Trains `module` data-parallel, with 1/W of its weights, gradients and optimizer state on each of W ranks.
+
+    The module is changed in place: its parameters stay the same objects, and become shards with rank zero's values.
+    Attributes and methods that the wrapper lacks are the module's.
+
+    A selector is a list of classes, modules or name globs, or a predicate `(name, thing) -> bool`.
+
+    Args:
+        stage: 3 releases weights after each use. 2 keeps them whole from forward to backward.
+        units: A selector of the modules whose weights are gathered together. None chooses them.
+        ignore: A selector of parameters to leave whole and uncast. Their gradients are still averaged.
+        process_group: None is the default group, which is made if need be.
+        device: None is this rank's accelerator, or else the CPU.
+        param_dtype: The type to compute in, or a function from a parameter's name to it. Shards keep their own.
+        reduce_dtype: The type in which gradients are summed. None is at least float32.
+        cast_inputs: Cast floating-point inputs to `param_dtype`.
+        recompute: Recompute the activations of every unit (True), or of a selector's modules.
+        sync_buffers: Give all ranks rank zero's buffers before each training forward, as DDP does.
+        static: A promise that all ranks run alike, which saves the meetings once the plans have settled.
+        timeout: Seconds that a rank waits for the others before it raises `DesyncError`.
+    """
+
+    module: nn.Module
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        stage: int = 3,
+        units: Selector | None = None,
+        ignore: Selector | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        param_dtype: arguments.ParamDtype = None,
+        reduce_dtype: torch.dtype | None = None,
+        cast_inputs: bool = True,
+        recompute: bool | Selector = False,
+        sync_buffers: bool = True,
+        static: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        arguments.require_float("reduce_dtype", reduce_dtype)
+        options = runtime.Options(stage, reduce_dtype, sync_buffers, static, timeout)
+        request = arguments.make_request(module, options, units, ignore, param_dtype)
+        recomputed = arguments.modules_to_recompute(request, recompute)
+        runtime.wrap(request, *arguments.find_engine(request, process_group, device))
+        for inner in recomputed:
+            turn_on_recomputation(inner)
+        super().__init__()
+        del vars(self)["training"]
+        vars(self).update({name: vars(module)[name] for name in _SHARED}, module=module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _unwinding(_state(self)):
+            return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backwards in this context add up whole gradients on each rank. The next one outside it reduces them."""
+        state = _state(self)
+        before, state.syncing = state.syncing, False
+        try:
+            yield
+        finally:
+            state.syncing = before
+
+    @contextlib.contextmanager
+    def join(self, timeout: float | None = None) -> Iterator[None]:
+        """A rank that leaves this context early serves the others' forwards and backwards until all have left.
+
+        `timeout` replaces the model's own while it waits.
+        """
+        state = _state(self)
+        if timeout is not None:
+            check_timeout(timeout)
+        yield
+        state.engine.join(timeout or state.options.timeout)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's state under its own names, with `DTensor` views of the shards. Nothing is sent."""
+        _state(self)
+        state = self.module.state_dict(*args, **kwargs)
+        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        for name, value in state.items():
+            if type(value) is Shard and name.startswith(prefix):
+                state[name] = interchange.to_dtensor(value)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Take shards or whole tensors. Every rank must call this, and whole tensors must be the same on all."""
+        if assign:
+            raise ShardedError("assign=True would replace the shards with unsharded parameters. Pass assign=False.")
+        _state(self)
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            value = state_dict.get(name)
+            if isinstance(value, Stray):
+                raise ShardedError(value.problem)
+            if isinstance(param, Shard) and interchange.is_dtensor(value):
+                interchange.check_dtensor(value, name, param)
+        return self.module.load_state_dict(state_dict, strict)
+
+    # The rest makes the wrapper transparent.
+
+    def train(self, mode: bool = True) -> ShardedModule:
+        self.module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModule:
+        self.module.apply(fn)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ShardedModule:
+        self.module._apply(fn, recurse)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if "module" not in vars(self) or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(name)
+        value = getattr(self.module, name)
+        return _forwarded(self, value) if inspect.ismethod(value) and not name.startswith("_") else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "module" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.module, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self.module)})
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+    def __len__(self) -> int:
+        return len(self.module)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"ShardedModule({self.module!r})"
+
+
+def _state(wrapper: ShardedModule) -> runtime.Model:
+    state = runtime.model_of(wrapper)
+    assert state is not None
+    return state
+
+
+@contextlib.contextmanager
+def _unwinding(state: runtime.Model) -> Iterator[None]:
+    """Module hooks see every Exception, but not a KeyboardInterrupt."""
+    passes = state.engine.passes
+    depth = len(passes.frames)
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit) as error:
+        if not state.engine.world.alone and state.engine.schedule.open is not None:
+            state.engine.abort(f"rank {state.engine.rank} was ended by {error!r} in its forward. Restart the job.")
+        passes.unwind(depth)
+        raise
+
+
+def _forwarded(wrapper: ShardedModule, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method such as `generate`, which calls the model many times. At stage 2 it gathers each unit only once."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        state = _state(wrapper)
+        with _unwinding(state), state.pinning(state.units if state.options.stage == 2 else []):
+            return method(*args, **kwargs)
+
+    return call

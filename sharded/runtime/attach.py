@@ -1,0 +1,177 @@
+"""What is put on the user's modules: two hooks, and a parameter table whose entries resolve to whole weights."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import torch_internals
+from sharded.errors import ShardedError
+from sharded.tensor import ShardedParameter
+
+if TYPE_CHECKING:
+    from sharded.runtime.model import Model
+
+
+class Table(dict[str, Any]):
+    """Takes the place of a module's dict of parameters.
+
+    Iteration, which `parameters()` and `state_dict()` use, gives the shards. Lookup, which `module.weight` uses,
+    gives the whole while the model runs.
+    """
+
+    model: Model
+    name = ""
+    units: tuple[int, ...] = ()  # Those that a call of this module gathers.
+
+    def __getitem__(self, key: str) -> Any:
+        value = dict.__getitem__(self, key)
+        if type(value) is ShardedParameter:
+            model: Any = value.owner()
+            if model is not None and model.engine.passes.resolves():
+                return model.engine.passes.resolve(model, value.cell.index)
+        return value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if dict.get(self, key) is not value and "model" in vars(self) and "tree" in vars(self.model):
+            self.model.tree.shape = None
+        dict.__setitem__(self, key, value)
+
+    def __reduce__(self) -> Any:
+        return Table, (dict(self.items()),), vars(self)
+
+
+def table_of(module: nn.Module) -> Table | None:
+    table = torch_internals.parameter_table(module)
+    return table if isinstance(table, Table) else None
+
+
+def model_of(module: nn.Module) -> Model | None:
+    """The state of the wrapped model that `module` is, or is part of."""
+    table = table_of(module)
+    if table is None:
+        return None
+    if table.model.problem is not None:
+        raise ShardedError(table.model.problem)
+    return table.model
+
+
+def _enter(module: nn.Module, args: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    table = torch_internals.parameter_table(module)
+    if table.model.problem is not None:
+        raise ShardedError(table.model.problem)
+    table.model.engine.passes.enter(module, table)
+
+
+def _leave(module: nn.Module, args: Any, output: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    model = torch_internals.parameter_table(module).model
+    if model.problem is None:
+        model.engine.passes.leave(module)
+
+
+class Tree:
+    """The modules of a wrapped model, held weakly. It notices when they are rearranged."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._adopt(dict(root.named_modules()))
+
+    def _adopt(self, modules: dict[str, nn.Module]) -> None:
+        self.modules = {name: weakref.ref(module) for name, module in modules.items()}
+        self.shape: list[int] | None = None  # The children of every module, as last seen.
+        self.strangers: dict[str, weakref.ref[nn.Parameter]] = {}  # Parameters that came after wrapping.
+        self.buffered: set[str] = set()  # Modules with buffers in or below them.
+
+    def alive(self) -> Iterator[tuple[str, nn.Module]]:
+        return ((name, module) for name, reference in self.modules.items() if (module := reference()) is not None)
+
+    def refresh(self, model: Model) -> None:
+        """Take in changes to the modules, and refuse parameters that would train without being averaged."""
+        if self.shape != self._shape():
+            self.attach(model)
+        for name, reference in self.strangers.items():
+            if (param := reference()) is not None and param.requires_grad:
+                raise ShardedError(
+                    f"{name} was added or replaced after the model was wrapped, so its gradient would not be averaged. "
+                    "Build the whole model first, or call sharded.unwrap(model), change it, and wrap it again."
+                )
+
+    def _shape(self) -> list[int]:
+        return [id(child) for _, module in self.alive() for child in torch_internals.child_table(module).values()]
+
+    def attach(self, model: Model) -> None:
+        root = self.modules[""]() if "" in self.modules else None
+        self._adopt(dict(self.alive() if root is None else root.named_modules()))
+        ignored = {id(param) for param in model.ignored}
+        for unit in model.units:
+            unit.places, unit.rnns = [], []
+        for name, module in self.alive():
+            table = table_of(module) or _install(module, model)
+            if table.model is not model:
+                continue  # Another wrapped model, kept as an attribute of this one.
+            table.name = name
+            if next(module.buffers(), None) is not None:
+                self.buffered.add(name)
+            for key, param in table.items():
+                if isinstance(param, ShardedParameter) and param.owner() is model:
+                    unit, at = model.place[param.cell.index]
+                    unit.places.append((weakref.ref(module), key, at))
+                    if isinstance(module, nn.RNNBase) and weakref.ref(module) not in unit.rnns:
+                        unit.rnns.append(weakref.ref(module))
+                elif (
+                    type(param) is not ShardedParameter and isinstance(param, nn.Parameter) and id(param) not in ignored
+                ):
+                    self.strangers[f"{name}.{key}".lstrip(".")] = weakref.ref(param)
+        self.shape = self._shape()
+
+    def detach(self) -> None:
+        for _, module in self.alive():
+            _uninstall(module)
+
+    def __getstate__(self) -> dict[str, nn.Module]:
+        return dict(self.alive())
+
+    def __setstate__(self, modules: dict[str, nn.Module]) -> None:
+        self._adopt(modules)  # They are not filled in yet. The first call attaches them.
+
+
+def _install(module: nn.Module, model: Model) -> Table:
+    table = Table(torch_internals.parameter_table(module))
+    table.model = model
+    torch_internals.set_parameter_table(module, table)
+    if not isinstance(module, torch.jit.ScriptModule):
+        module.register_forward_pre_hook(_enter, prepend=True)
+        module.register_forward_hook(_leave, always_call=True)
+    return table
+
+
+def _uninstall(module: nn.Module) -> None:
+    torch_internals.set_parameter_table(module, dict(torch_internals.parameter_table(module).items()))
+    torch_internals.remove_forward_hooks(module, (_enter, _leave))
+
+
+def weightless_copy(module: nn.Module) -> nn.Module:
+    """A plain copy with its parameters on the meta device and its buffers on the CPU."""
+    memo: dict[int, Any] = {}
+    for param in module.parameters():
+        outline = torch.empty(param.shape, dtype=param.dtype, device="meta")
+        memo[id(param)] = nn.Parameter(outline, param.requires_grad)
+    for buffer in module.buffers():
+        memo[id(buffer)] = buffer.detach().to("cpu", copy=True)
+    for inner in module.modules():
+        if (table := table_of(inner)) is not None:
+            memo[id(table)] = {key: None if param is None else memo[id(param)] for key, param in table.items()}
+        # Such as the weight that the older weight_norm leaves behind, which deepcopy refuses.
+        memo.update({id(v): v.detach().cpu() for v in vars(inner).values() if type(v) is Tensor and not v.is_leaf})
+    duplicate = copy.deepcopy(next(module.modules()), memo)
+    for inner in duplicate.modules():
+        torch_internals.remove_forward_hooks(inner, (_enter, _leave))
+    return duplicate

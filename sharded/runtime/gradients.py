@@ -1,0 +1,137 @@
+"""From a rank's own whole gradients to averaged shards in `.grad`. Nothing else makes a reduced gradient."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from sharded import torch_internals
+from sharded.schedule import Ballot
+from sharded.tensor import Shard, ShardedParameter
+
+if TYPE_CHECKING:
+    from sharded.runtime.model import Model
+    from sharded.runtime.unit import Unit
+
+# For loops that have turned `__torch_function__` off.
+requires_grad: Callable[[Tensor], bool] = torch_internals.TensorBase.requires_grad.__get__
+grad_of: Callable[[Tensor], Any] = torch_internals.TensorBase.grad.__get__
+
+
+def intercept(model: Model) -> list[RemovableHandle]:
+    """Hook every parameter, to catch gradients that reach it by another way than through a gather."""
+    handles = []
+    for hook, params in ((_stray_gradient, model.params), (_ignored_gradient, model.ignored)):
+        for index, param in enumerate(params):
+            if param.dtype.is_floating_point or param.dtype.is_complex:
+                with torch_internals.without_torch_function():
+                    # Only a tensor that requires gradients takes a hook, but it keeps it while frozen.
+                    trainable, param.requires_grad = param.requires_grad, True
+                    bound = torch.utils.hooks.unserializable_hook(functools.partial(hook, weakref.ref(model), index))
+                    handles.append(Tensor.register_hook(param, bound))
+                    param.requires_grad = trainable
+    return handles
+
+
+def _stray_gradient(reference: weakref.ref[Model], index: int, grad: Tensor | None) -> Tensor | None:
+    if grad is None or (model := reference()) is None:
+        return None
+    model.engine.passes.backward.receive_stray(model, index, grad)
+    return zeros_like(model.params[index])
+
+
+def _ignored_gradient(reference: weakref.ref[Model], index: int, grad: Tensor | None) -> None:
+    if grad is not None and (model := reference()) is not None:
+        model.engine.passes.backward.receive_ignored(model, index, grad)
+
+
+def zeros_like(param: ShardedParameter) -> Shard:
+    return Shard(torch.zeros_like(param.local), param.spec)
+
+
+# Under no_sync. The sum is kept on the gradient, so that `zero_grad` drops it either way.
+
+
+def accumulate(model: Model, index: int, whole: Tensor, dtype: torch.dtype) -> None:
+    param = model.params[index]
+    if param.grad is None:
+        param.grad = zeros_like(param)
+    cell = param.grad.cell
+    cell.unreduced = whole.to(dtype, copy=True) if cell.unreduced is None else cell.unreduced.add_(whole)
+    model.unreduced[index] = weakref.ref(cell)
+
+
+def with_unreduced(model: Model, index: int, whole: Tensor | None) -> Tensor | None:
+    """`whole` plus what `no_sync` has put aside for the parameter, which is taken out."""
+    reference, grad = model.unreduced.pop(index, None), model.params[index].grad
+    if reference is None or grad is None or grad.cell is not reference():
+        return whole
+    total, grad.cell.unreduced = grad.cell.unreduced, None
+    if total is None:
+        # It was zeroed, but the other ranks must learn that this gradient is not None.
+        return grad.local.new_zeros(()).expand(grad.shape) if whole is None else whole
+    return total if whole is None else total.add_(whole)  # type: ignore[no-any-return]
+
+
+def units_with_unreduced(model: Model) -> list[Unit]:
+    numbers = {model.place[index][0].number for index in model.unreduced}
+    return [model.units[number] for number in sorted(numbers, reverse=True)]
+
+
+class Ledger:
+    """The reduced gradients of one backward."""
+
+    def __init__(self, capturing: bool) -> None:
+        self.capturing = capturing  # For `torch.autograd.grad`, which leaves `.grad` alone.
+        self.got: dict[int, int] = {}  # By model: the parameters that this rank had a gradient for, as bits.
+        # Sums that wait for the close, which says whether any rank had a gradient, and runs the hooks.
+        self.aside: dict[Model, dict[int, Tensor]] = {}
+
+    def record(self, model: Model, indices: Sequence[int]) -> None:
+        self.got[model.id] = self.got.get(model.id, 0) | sum(1 << index for index in indices)
+
+    def add(self, model: Model, indices: Sequence[int], reduced: Sequence[Tensor]) -> None:
+        aside = self.aside.setdefault(model, {})
+        with torch_internals.without_torch_function():
+            for index, rows in zip(indices, reduced, strict=True):
+                param = model.params[index]
+                grad = grad_of(param)
+                if rows.dtype != param.local.dtype or rows.device != param.local.device:
+                    rows = rows.to(param.local.device, param.local.dtype)
+                if index in aside:
+                    aside[index].add_(rows)
+                elif grad is None or self.capturing or any(param.gradient_hooks):
+                    aside[index] = rows
+                else:
+                    grad.local.add_(rows)
+
+    def facts(self) -> Ballot:
+        return {("got", model): bits for model, bits in self.got.items()}
+
+    def results(self, tally: Ballot) -> Iterator[tuple[ShardedParameter, Shard]]:
+        """Each parameter that some rank had a gradient for, with what is yet to be added to it, after its hooks."""
+        for model in sorted(self.aside, key=lambda model: model.id):
+            got, aside = tally.get(("got", model.id), 0), self.aside[model]
+            for index in sorted(aside, reverse=True):
+                param = model.params[index]
+                grad = Shard(aside.pop(index), param.spec)
+                if got >> index & 1:
+                    for hook in list(param.gradient_hooks[0].values()):
+                        changed = hook(grad)
+                        grad = grad if changed is None else param.as_shard(changed)
+                    yield param, grad
+
+    def deliver(self, tally: Ballot) -> None:
+        for param, grad in self.results(tally):
+            if (before := param.grad) is None:
+                param.grad = grad.clone() if param.gradient_hooks[0] else grad
+            else:
+                before.local.add_(grad.local)
+            for hook in list(param.gradient_hooks[1].values()):
+                hook(param)

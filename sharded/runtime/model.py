@@ -1,0 +1,204 @@
+"""The state of one wrapped model. It is the `Owner` that its parameters turn to."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import torch_internals
+from sharded.comm import Item
+from sharded.comm.world import hash_of
+from sharded.errors import ShardedError
+from sharded.layout import UnitLayout
+from sharded.runtime import gradients
+from sharded.runtime.options import Options
+from sharded.runtime.unit import Unit
+from sharded.schedule import Entry
+from sharded.tensor import Placement, ShardedParameter, pickling
+
+if TYPE_CHECKING:
+    from sharded.runtime.attach import Tree
+    from sharded.runtime.engine import Engine
+
+# Copies made so far, by the lineage and write count of their original.
+_COPIES = Counter[tuple[str, int]]()
+
+
+@dataclass
+class Counts:
+    gathers: Counter[str] = field(default_factory=Counter)  # By unit.
+    reduces: Counter[str] = field(default_factory=Counter)
+    bytes_gathered: int = 0
+    bytes_reduced: int = 0
+
+
+@dataclass
+class Blueprint:
+    """All of a model's state that a copy takes along."""
+
+    options: Options
+    params: list[ShardedParameter]
+    layouts: list[UnitLayout]
+    compute_types: list[torch.dtype | None]  # For each parameter; None is the shard's own.
+    ignored: dict[str, nn.Parameter]
+    tree: Tree
+
+
+class Model:
+    """Its modules hold it, and it holds them weakly, so that deleting them frees everything at once."""
+
+    problem: str | None = None  # Why an unpickled model cannot run here.
+
+    def __init__(self, blueprint: Blueprint, placement: Placement, id: int, lineage: str) -> None:
+        self.blueprint, self.placement = blueprint, placement
+        self.id = id  # The same on all ranks.
+        self.lineage = lineage  # Also differs from job to job.
+        self.engine: Engine = placement.referee  # type: ignore[assignment]
+        self.options, self.params, self.tree = blueprint.options, blueprint.params, blueprint.tree
+        self.ignored = list(blueprint.ignored.values())
+        self.units = [Unit(number, layout, self.params) for number, layout in enumerate(blueprint.layouts)]
+        self.place = {index: (unit, at) for unit in self.units for at, index in enumerate(unit.members)}
+        self.writes = self.steps = 0  # Compared at every meeting.
+        self.was_read = True  # Since the last write.
+        self.stamp = 0  # Changes whenever whole copies go stale.
+        self.has_wholes = False
+        self.lent: set[int] = set()  # Parameters whose rows may be aliased by a plain tensor.
+        self.syncing = True  # False inside `no_sync`.
+        self.unreduced: dict[int, weakref.ref[Any]] = {}  # The cells of gradients that `no_sync` has added to.
+        self.unaveraged = 0  # The ignored parameters with a gradient of this rank's own, as bits.
+        self.buffers_due = False
+        self.counts = Counts()
+        self.baseline = self.engine.totals(placement)
+        # Enough for the buffers of a running unit, the next one, and a reduce, to be used again.
+        self.spare_bytes = 2 * max((self.entry("gather", unit).size for unit in self.units), default=0)
+        for index, param in enumerate(self.params):
+            param.cell.owner, param.cell.index = weakref.ref(self), index
+        self.hook_handles = gradients.intercept(self)
+        self.engine.models[id] = self
+        weakref.finalize(self, placement.release_buffers)
+
+    # Describing units to the schedule
+
+    def items(self, op: str, unit: Unit) -> list[Item]:
+        if op not in unit.items:
+            unit.items[op] = [Item(self.params[index].spec.cut, self._type_for(op, index)) for index in unit.members]
+        return unit.items[op]
+
+    def entry(self, op: str, unit: Unit, mask: int | None = None) -> Entry:
+        mask = unit.everything if mask is None else mask
+        if (op, mask) not in unit.entries:
+            if len(unit.entries) > 4 * len(unit.params) + 8:
+                unit.entries.clear()
+            items = self.items(op, unit)
+            size = sum(items[at].cut.numel * items[at].dtype.itemsize for at in unit.positions(mask))
+            unit.entries[op, mask] = Entry(op, self.id, unit.number, mask, size)
+        return unit.entries[op, mask]
+
+    def _type_for(self, op: str, index: int) -> torch.dtype:
+        own = self.params[index].local.dtype
+        if op == "gather" and own.is_floating_point:
+            return self.blueprint.compute_types[index] or own
+        if op == "reduce" and own.is_floating_point:
+            return self.options.reduce_dtype or torch.promote_types(own, torch.float32)
+        return own
+
+    def trainable(self) -> int:
+        """A fingerprint of which parameters require gradients."""
+        with torch_internals.without_torch_function():
+            return zlib.crc32(bytes(map(gradients.requires_grad, (*self.params, *self.ignored))))
+
+    # Keeping whole copies current
+
+    def forget_wholes(self) -> None:
+        self.stamp += 1
+        if self.has_wholes:
+            self.has_wholes = False
+            self.engine.passes.unbind_all(self)
+            for unit in self.units:
+                unit.forget_whole()
+
+    def forget_wholes_if_lent(self) -> None:
+        """An edit through a plain alias is seen by nobody, so no whole copy outlives a pass while there is one."""
+        if self.lent:
+            self.forget_wholes()
+            locals_ = {index: self.params[index].local for index in self.lent}
+            self.lent = {i for i, local in locals_.items() if torch_internals.holders_of(local.untyped_storage()) > 1}
+
+    @contextlib.contextmanager
+    def pinning(self, units: Sequence[Unit]) -> Iterator[None]:
+        """Keep these units whole from their next use until the context ends."""
+        for unit in units:
+            unit.pins += 1
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.pins -= 1
+                if not unit.pins:
+                    unit.pinned = None
+
+    # What parameters ask of their owner
+
+    def is_running(self) -> bool:
+        return self.engine.passes.is_running()
+
+    def read(self, index: int) -> Tensor:
+        """A new whole in the shard's own type, outside autograd."""
+        whole = self.engine.passes.fetch(self, index)
+        return whole.to(self.params[index].local.device, copy=self.placement.size == 1)
+
+    def use(self, index: int, exact: bool = False) -> Tensor:
+        return self.engine.passes.use(self, index, exact)
+
+    def saving(self) -> contextlib.AbstractContextManager[None]:
+        return self.engine.passes.saving()
+
+    def before_write(self, count: int) -> None:
+        # Otherwise a rank that is still reading would be served a mix of old and new weights.
+        if self.was_read:
+            self.engine.together("write", self.id, static=self.options.static)
+            self.was_read = False
+        self.writes += count
+        self.forget_wholes()
+
+    def after_conversion(self, index: int) -> None:
+        unit, _ = self.place[index]
+        unit.items.clear()
+        unit.entries.clear()
+        self.lend(index)
+
+    def lend(self, index: int) -> None:
+        self.lent.add(index)
+
+    def differentiate(self, inputs: Sequence[Tensor], run: Callable[[], Any]) -> list[Tensor | None]:
+        return self.engine.passes.backward.differentiate(self, inputs, run)
+
+    # Copies
+
+    def __getstate__(self) -> Any:
+        if self.problem is not None:
+            raise ShardedError(self.problem)
+        return self.blueprint, pickling.home_of(self.placement), self.lineage, self.writes
+
+    def __setstate__(self, state: Any) -> None:
+        blueprint, home, lineage, writes = state
+        placement = pickling.Homes.find(home)
+        if isinstance(placement, str):
+            self.problem = pickling.explain_stray("This model", home, placement)
+            return
+        if blueprint.params:
+            placement = blueprint.params[0].spec.placement
+        # Copies pair up across ranks without a word: by their original, its weights at the time, and their order.
+        if len(_COPIES) > 4096:
+            del _COPIES[next(iter(_COPIES))]
+        _COPIES[lineage, writes] += 1
+        lineage = hash_of((lineage, writes, _COPIES[lineage, writes]))
+        Model.__init__(self, blueprint, placement, int(lineage, 16), lineage)

@@ -1,0 +1,74 @@
+"""What happens before the step of any optimizer that holds shards. There is no optimizer wrapper."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from sharded.errors import ShardedError
+from sharded.tensor import Shard, ShardedParameter
+
+if TYPE_CHECKING:
+    from sharded.runtime.model import Model
+
+# For each optimizer, how many shards it held when its state was last made to fit.
+_FITTED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    shards = [param for param in params if type(param) is ShardedParameter]
+    if not shards and optimizer not in _FITTED:
+        return
+    owners: Any = {reference() for reference in {param.cell.owner for param in shards} if reference is not None}
+    models: list[Model] = sorted(owners - {None}, key=lambda model: model.id)
+    # A closure runs its backward after this point.
+    if not (kwargs.get("closure") or any(args[1:])):
+        for model in models:
+            _require_reduced(model, params)
+    for engine in dict.fromkeys(model.engine for model in models):
+        own = [model for model in models if model.engine is engine]
+        engine.timeout = own[0].options.timeout
+        engine.together("step", tuple(model.id for model in own), static=own[0].options.static)
+    for model in models:
+        model.steps += 1
+        model.was_read = False
+    if optimizer not in _FITTED:
+        optimizer.register_load_state_dict_post_hook(fit_state)
+    if _FITTED.get(optimizer) != len(shards):
+        _FITTED[optimizer] = len(shards)
+        fit_state(optimizer)
+
+
+def _require_reduced(model: Model, params: list[Tensor]) -> None:
+    if not model.unreduced and not model.unaveraged:
+        return
+    held = set(map(id, params))
+    for index in model.unreduced:
+        if id(param := model.params[index]) in held and param.grad is not None:
+            param.grad.require_reduced("optimizer.step()")
+    for index, (name, param) in enumerate(model.blueprint.ignored.items()):
+        if model.unaveraged >> index & 1 and id(param) in held and param.grad is not None:
+            raise ShardedError(
+                f"The gradient of {name} is still unreduced, so optimizer.step() cannot use it: its last backward ran "
+                "under no_sync(). Run the last backward of each step outside no_sync()."
+            )
+
+
+def fit_state(optimizer: Optimizer) -> None:
+    """Cut state that was made or loaded whole, and gather state whose parameter is whole again."""
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        state = optimizer.state.get(param, {})
+        for key, value in state.items():
+            if isinstance(param, Shard):
+                if type(value) is Tensor and value.dim() and value.shape == param.shape:
+                    state[key] = param.as_shard(value)
+            elif isinstance(value, Shard):
+                state[key] = value.full_tensor()
+
+
+register_optimizer_step_pre_hook(_before_step)

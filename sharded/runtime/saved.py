@@ -1,0 +1,140 @@
+"""Weights that autograd saves are kept as a reference, and gathered again when the backward unpacks them.
+
+Nothing hangs on a model's outputs, so neither their type nor edits to them can matter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded import torch_internals
+from sharded.runtime.graph import Ticket
+from sharded.runtime.unit import Source, mark_source, source_of
+from sharded.torch_internals import version_of
+
+if TYPE_CHECKING:
+    from sharded.runtime.model import Model
+
+_EDITED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+class Reference(NamedTuple):
+    """A view of a whole weight."""
+
+    model: Model
+    source: Source
+    version: int
+    dtype: torch.dtype
+    geometry: tuple[Any, Any, Any]  # Size, strides and offset.
+    ticket: Ticket | None
+
+    def restore(self) -> Tensor:
+        model, source = self.model, self.source
+        param = model.params[source.index]
+        if param.cell.version != self.version:
+            raise RuntimeError(f"{_EDITED}: {param.spec.name} has changed since the forward. Step after the backward.")
+        whole = model.engine.passes.unpack(model, source.index, source.exact, self.ticket)
+        if source.cast is not None:
+            whole = whole.to(source.cast)
+        if whole.dtype == self.dtype:
+            return whole.as_strided(*self.geometry)
+        size, strides, offset = self.geometry
+        return whole.new_empty(0, dtype=self.dtype).set_(whole.untyped_storage(), offset, size, strides)
+
+
+class Saver(torch.autograd.graph.saved_tensors_hooks):
+    """Saved-tensor hooks that take the weights, and leave other tensors to the hooks that were there before."""
+
+    def __init__(self, ticket: Ticket | None, outer: tuple[Any, Any] | None) -> None:
+        outer_pack, outer_unpack = outer or (_keep, _check)
+
+        def pack(tensor: Tensor) -> Any:
+            plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
+            return (plain and _refer_to(tensor, ticket)) or (outer_pack(tensor),)
+
+        def unpack(saved: Any) -> Tensor:
+            return saved.restore() if type(saved) is Reference else outer_unpack(saved[0])  # type: ignore[no-any-return]
+
+        super().__init__(pack, unpack)
+
+
+_PLAIN = (Tensor, torch_internals.FakeTensor)
+
+
+def is_saving() -> bool:
+    """Whether the innermost hooks are these."""
+    hooks = torch_internals.saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == __name__
+
+
+def saver(ticket: Ticket | None) -> contextlib.AbstractContextManager[None] | None:
+    """The hooks to push now, if any.
+
+    Nothing goes over those of a recomputation: it saves no tensors anyway, and must see the same ones both times.
+    """
+    outer = torch_internals.saved_tensor_hooks()
+    if outer is not None and (is_saving() or torch_internals.belongs_to_recomputation(outer[0])):
+        return None
+    return Saver(ticket, outer) if torch_internals.may_push_saved_tensor_hooks() else None
+
+
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), version_of(tensor)
+
+
+def _check(saved: tuple[Tensor, int]) -> Tensor:
+    """Hooks turn off autograd's own check for edits."""
+    tensor, version = saved
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            f"{_EDITED}: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at version {version_of(tensor)}; "
+            f"expected version {version} instead. Use an operator that is not in place."
+        )
+    return tensor
+
+
+def _refer_to(tensor: Tensor, ticket: Ticket | None) -> Reference | None:
+    source = source_of(tensor) or _source_of_cast(tensor)
+    if source is None or (model := source.model()) is None:
+        return None
+    if source.stamp != model.stamp or source.version != version_of(tensor) or tensor.is_conj() or tensor.is_neg():
+        return None
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return Reference(model, source, model.params[source.index].cell.version, tensor.dtype, geometry, ticket)
+
+
+def _source_of_cast(tensor: Tensor) -> Source | None:
+    """Autocast saves its copy of a weight, and the graph says of which."""
+    base = torch_internals.base_of(tensor)
+    cast = base.grad_fn
+    if type(cast).__name__ != "ToCopyBackward0":
+        return None
+    node, output = cast.next_functions[0]  # type: ignore[union-attr]
+    job = getattr(node, "job", None)
+    if job is None:
+        return None
+    model, index = job.model, job.unit.members[job.positions[output]]
+    if base.device != model.placement.device or base.stride() != model.params[index].spec.cut.strides:
+        return None
+    return Source(weakref.ref(model), index, job.exact, model.stamp, 0, base.dtype)
+
+
+class CastWatcher(torch_internals.DispatchMode):
+    """Marks autocast's copies of frozen weights, of which the graph says nothing."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._to_copy.default and type(args[0]) in _PLAIN and args[0].layout is torch.strided:
+            weight, source = args[0], source_of(args[0])
+            if source is None or source.cast is not None or (model := source.model()) is None:
+                return result
+            cut = model.params[source.index].spec.cut
+            if (weight.shape, weight.stride(), result.stride()) == (cut.shape, cut.strides, cut.strides):
+                if result.device == weight.device and version_of(weight) == source.version:
+                    mark_source(result, source._replace(version=0, cast=result.dtype))
+        return result

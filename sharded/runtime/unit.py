@@ -1,0 +1,102 @@
+"""A unit, and its weights while they are whole."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sharded import torch_internals
+from sharded.comm import Item
+from sharded.layout import UnitLayout
+from sharded.schedule import Entry
+from sharded.tensor import ShardedParameter
+
+if TYPE_CHECKING:
+    from sharded.runtime.model import Model
+
+
+class Unit:
+    """Parameters that are gathered and reduced together. A `mask` picks some of them, by position, as bits."""
+
+    def __init__(self, number: int, layout: UnitLayout, params: list[ShardedParameter]) -> None:
+        self.number, self.name, self.members = number, layout.name, layout.members
+        self.params = [params[index] for index in layout.members]
+        self.everything = (1 << len(self.params)) - 1
+        self.items: dict[str, list[Item]] = {}  # How each parameter travels, by the entry's `op`.
+        self.entries: dict[tuple[str, int], Entry] = {}
+        # Where the parameters are attributes: a module, a name, and the parameter's position.
+        self.places: list[tuple[weakref.ref[nn.Module], str, int]] = []
+        self.rnns: list[weakref.ref[nn.RNNBase]] = []
+        self.kept: weakref.ref[Whole] | None = None  # Weak: a whole lives only while some use holds it.
+        self.binding: Binding | None = None
+        self.pins = 0  # Open `gathered` contexts.
+        self.pinned: Whole | None = None
+
+    def positions(self, mask: int) -> list[int]:
+        return [position for position in range(len(self.params)) if mask >> position & 1]
+
+    def whole(self) -> Whole | None:
+        """The gathered weights, if they are still held and still current."""
+        return None if self.kept is None else self.kept()
+
+    def forget_whole(self) -> None:
+        if (whole := self.whole()) is not None:
+            whole.tensors = []
+        self.kept = self.pinned = None
+
+
+class Source(NamedTuple):
+    """Left on a storage that holds a whole weight, or a cast of one, to say how it can be had again."""
+
+    model: weakref.ref[Model]
+    index: int
+    exact: bool  # In the shard's own type, not the compute type.
+    stamp: int
+    version: int
+    cast: torch.dtype | None = None
+
+
+def source_of(tensor: Tensor) -> Source | None:
+    return getattr(tensor.untyped_storage(), "sharded_source", None)
+
+
+def mark_source(tensor: Tensor, source: Source) -> None:
+    tensor.untyped_storage().sharded_source = source  # type: ignore[attr-defined]
+
+
+class Whole:
+    """A unit's gathered weights. Dropping the last reference releases them."""
+
+    def __init__(self, model: Model, unit: Unit, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.versions = [torch_internals.version_of(tensor) for tensor in tensors]
+        reference = weakref.ref(model)
+        for index, tensor, version in zip(unit.members, tensors, self.versions, strict=True):
+            mark_source(tensor, Source(reference, index, False, model.stamp, version))
+        # Positions of the copies, whose edits would be lost. In a world of one, most are the shards themselves.
+        real = [at for at, tensor in enumerate(tensors) if type(tensor) is Tensor and tensor.numel()]
+        alone = model.placement.size == 1
+        self.aliases = [at for at in real if alone and _shares_memory(tensors[at], unit.params[at].local)]
+        self.copies = [at for at in real if at not in self.aliases] if alone else real
+        for at in self.copies:
+            torch_internals.watch_for_writes(tensors[at])
+
+
+def _shares_memory(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage() is other.untyped_storage()
+
+
+@dataclass
+class Binding:
+    """What a unit's parameters resolve to while it runs."""
+
+    model: Model
+    whole: Whole
+    tensors: list[Tensor]
+    differentiable: bool
+    frames: int = 0  # Running calls that hold it. With none, it was made for a read from outside the unit.
+    installed: bool = False
