@@ -1,5 +1,6 @@
 """Sharded data-parallel training for PyTorch that gives the plain model's result."""
 
+from sharded.checkpoint import Loaded, SaveFuture, export, latest, load, save
 from sharded.comm import Job, init
 from sharded.errors import DesyncError, LoadError, SaveError, ShardedError
 from sharded.functions import (
@@ -24,19 +25,25 @@ __all__ = [
     "DesyncError",
     "Job",
     "LoadError",
+    "Loaded",
     "SaveError",
+    "SaveFuture",
     "Shard",
     "ShardedError",
     "ShardedModule",
     "Stats",
     "Summary",
     "all_reduce",
+    "export",
     "full",
     "full_state_dict",
     "gathered",
     "init",
     "iter_full",
+    "latest",
+    "load",
     "recompute",
+    "save",
     "stats",
     "summary",
     "unwrap",

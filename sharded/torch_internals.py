@@ -89,6 +89,11 @@ def holders_of(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+def checkpoint_offset(tensor: Tensor) -> int | None:
+    """For a tensor that `torch.load` mapped to the meta device: where its storage begins in the file."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
 def watch_for_writes(tensor: Tensor) -> None:
     """Mark the storage copy-on-write. Nothing else shares it, so the first write clears the mark and copies nothing."""
     torch._lazy_clone(tensor)

@@ -1,0 +1,163 @@
+"""How the ranks of a save or a load talk: host tensors over a gloo group of their own, and agreement on errors."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sharded.checkpoint import host
+from sharded.errors import DesyncError, LoadError, SaveError, ShardedError
+
+if TYPE_CHECKING:
+    from sharded.runtime import Engine
+
+BYTES_BETWEEN_AGREEMENTS = 256 << 20
+"""While data streams, ranks agree this often: it stops a failed transfer early, and no idle rank times out."""
+
+
+class Channel:
+    """The ranks of one save or load. A rank that fails stays in step with the rest until they next `agree`.
+
+    `outcome` is the sentence that tells the user what state a failure leaves things in.
+    """
+
+    def __init__(self, engine: Engine, error: type[SaveError | LoadError], task: str, outcome: str) -> None:
+        self.rank: int = engine.rank
+        self.size: int = engine.size
+        self.outcome = outcome
+        self._group: Any = engine.host_group("checkpoint") if self.size > 1 else None
+        self._patience: float = engine.timeout / 4
+        self._error, self._task = error, task
+        self._failure: Exception | None = None
+        self._last_heard = time.monotonic()
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Local work. Its error is held back until the next `agree`."""
+        try:
+            yield
+        except DesyncError:
+            raise
+        except Exception as error:
+            self._failure = self._failure or error
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Local work, whose error on any rank is raised on all. Long work calls `keep_alive` as it goes."""
+        with self.attempt():
+            yield
+        self.agree()
+
+    def agree(self) -> None:
+        """Wait for all ranks, and raise if any has failed."""
+        busy, first_failed = self._poll(busy=False)
+        while busy:
+            busy, first_failed = self._poll(busy=False)
+        if first_failed is not None:
+            message = self.broadcast(self._explain().encode(errors="replace"), first_failed).decode()
+            failure, self._failure = self._failure, None
+            raise self._error(message) from failure
+
+    def keep_alive(self) -> None:
+        """Inside a `step`: tell the waiting ranks that this one is still getting somewhere."""
+        if time.monotonic() - self._last_heard > self._patience:
+            self._poll(busy=True)
+
+    def check_alike(self, mine: dict[str, str]) -> None:
+        """Raise on all ranks unless they describe the same things in the same order."""
+        theirs = json.loads(self.broadcast(json.dumps(mine).encode()))
+        with self.step():
+            for name in theirs | mine:
+                if (zero := theirs.get(name, "absent")) != (here := mine.get(name, "absent")):
+                    raise self._error(
+                        f"{name} is {zero} on rank 0, but {here} on rank {self.rank}. "
+                        "Pass the same models, optimizers and options on every rank."
+                    )
+            if list(theirs) != list(mine):
+                raise self._error(f"Rank {self.rank} has its tensors in another order than rank 0. Build them alike.")
+
+    def broadcast(self, data: bytes, root: int = 0) -> bytes:
+        """The root's `data`, on every rank."""
+        if self.size == 1:
+            return data
+        length = _numbers(len(data))
+        self.share(length, root)
+        buffer = host.from_bytes(data) if self.rank == root else host.new_buffer(int(length))
+        self.share(buffer, root)
+        return bytes(host.raw(buffer))
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Every rank's `data` on rank zero, and an empty list elsewhere."""
+        if self.rank != 0:
+            self.wait([self.send(_numbers(len(data)), 0), self.send(host.from_bytes(data), 0)])
+            return []
+        lengths = {rank: _numbers(0) for rank in range(1, self.size)}
+        self.wait([self.receive(length, rank) for rank, length in lengths.items()])
+        buffers = {rank: host.new_buffer(int(length)) for rank, length in lengths.items()}
+        self.wait([self.receive(buffer, rank) for rank, buffer in buffers.items()])
+        return [data, *(bytes(host.raw(buffer)) for buffer in buffers.values())]
+
+    def share(self, flat: Tensor, root: int = 0) -> None:
+        """Overwrite a flat host tensor with the root's."""
+        if self.size > 1 and flat.numel():
+            with self._contact():
+                self._group.broadcast(flat.view(torch.uint8), root).wait()
+
+    def send(self, flat: Tensor, rank: int) -> Any:
+        """Start sending. Messages between two ranks arrive in order. Pass the result to `wait`."""
+        with self._contact():
+            return self._group.send([flat.view(torch.uint8)], rank, 0)
+
+    def receive(self, flat: Tensor, rank: int) -> Any:
+        with self._contact():
+            return self._group.recv([flat.view(torch.uint8)], rank, 0)
+
+    def wait(self, works: list[Any]) -> None:
+        """Finish the transfers and empty the list: gloo never returns from a second wait for the same one."""
+        with self._contact():
+            for work in works:
+                work.wait()
+        works.clear()
+
+    def _poll(self, *, busy: bool) -> tuple[bool, int | None]:
+        """Whether any rank is still busy, and the lowest rank that has failed."""
+        status = _numbers(busy, self.size - self.rank if self.failed else 0)
+        if self.size > 1:
+            with self._contact():
+                self._group.allreduce(status, dist.ReduceOp.MAX).wait()
+        self._last_heard = time.monotonic()
+        any_busy, from_end = status.tolist()
+        return bool(any_busy), self.size - from_end if from_end else None
+
+    def _explain(self) -> str:
+        error = self._failure
+        if isinstance(error, ShardedError):
+            return f"{error}\n{self.outcome}"
+        where = f" on rank {self.rank}" if self.size > 1 else ""
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        return f"{self._task} failed{where}: {cause.rstrip('.')}.\n{self.outcome}"
+
+    @contextlib.contextmanager
+    def _contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise DesyncError(
+                f"{self._task} stopped: rank {self.rank} lost contact with another rank, which has died or has stalled "
+                f"for longer than the timeout. See that rank's output, and restart from the last checkpoint.\n{error}"
+            ) from error
+
+
+def _numbers(*numbers: int) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")

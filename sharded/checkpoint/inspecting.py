@@ -1,0 +1,59 @@
+"""`sharded inspect`: what a path holds, and whether it is sound."""
+
+from __future__ import annotations
+
+import contextlib
+import reprlib
+from pathlib import Path
+from typing import TextIO
+
+from sharded.checkpoint import folders
+from sharded.checkpoint.progress import Progress, format_bytes
+from sharded.checkpoint.sources import open_path
+from sharded.checkpoint.sources.stored import Stored
+from sharded.checkpoint.values import dtype_name
+from sharded.errors import LoadError
+
+
+def inspect(path: str, out: TextIO, *, verify: bool = True) -> list[LoadError]:
+    """List the tensors, and return a fault for each one that is damaged. Raises `LoadError` if none can be listed."""
+    with contextlib.ExitStack() as stack:
+        contents = open_path(folders.absolute(path), stack)
+        ranks = "" if contents.world_size is None else f", world size {contents.world_size}"
+        print(f"{Path(path)}: {contents.kind}{ranks}", file=out)
+        parts: dict[str, dict[str, Stored]] = {}
+        for title, name, stored in contents.tensors():
+            parts.setdefault(title, {})[name] = stored
+        for title, tensors in parts.items():
+            _print_part(title, tensors, out)
+        if contents.extra is not None:
+            print(f"\nextra: {reprlib.repr(contents.extra)}", file=out)
+        distinct = list(dict.fromkeys(stored for tensors in parts.values() for stored in tensors.values()))
+        total = sum(stored.spec.nbytes for stored in distinct)
+        print(f"\n{len(distinct)} tensors, {format_bytes(total)} ({total} bytes)", file=out)
+        if not verify:
+            return []
+        faults = []
+        with Progress("Checking", total, show=True) as progress:
+            for stored in distinct:
+                try:
+                    stored.verify(progress.advance)
+                except LoadError as fault:
+                    faults.append(fault)
+        if not faults:
+            ours = contents.world_size is not None
+            print("All checksums match." if ours else "No damage found; it has no checksums of ours.", file=out)
+        return faults
+
+
+def _print_part(title: str, tensors: dict[str, Stored], out: TextIO) -> None:
+    first_names: dict[Stored, str] = {}
+    rows = []
+    for name, stored in tensors.items():
+        first = first_names.setdefault(stored, name)
+        size = format_bytes(stored.spec.nbytes) if first == name else f"tied to {first}"
+        rows.append((name, dtype_name(stored.spec.dtype), str(list(stored.spec.shape)), size))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"\n{title}: {format_bytes(sum(stored.spec.nbytes for stored in first_names))}", file=out)
+    for row in rows:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip(), file=out)

@@ -1,0 +1,226 @@
+"""`sharded.load`: match, verify, and only then change the model."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sharded.checkpoint import background, folders, host, incoming, rng, values
+from sharded.checkpoint.channel import Channel
+from sharded.checkpoint.matching import Rename, match_model, pair_parts
+from sharded.checkpoint.models import LiveModel, by_name, local_of, shared_engine
+from sharded.checkpoint.optimizers import Key, LiveOptimizer, label
+from sharded.checkpoint.progress import Progress
+from sharded.checkpoint.saving import Models, Optimizers
+from sharded.checkpoint.sources import open_path
+from sharded.checkpoint.sources.stored import Contents, Stored
+from sharded.checkpoint.tensorfile import checksum
+from sharded.checkpoint.values import Ref
+from sharded.errors import LoadError
+from sharded.runtime import Engine, default_engine
+from sharded.tensor import Shard, announce_write
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a checkpoint holds besides the model and the optimizer. It is the same on every rank."""
+
+    extra: Any
+    """Rank zero's `extra`. For a file made elsewhere, a dict of its other top-level entries, or None."""
+    per_rank: list[Any]
+    """The `per_rank` of every rank that saved, in rank order."""
+    world_size: int | None
+    """How many ranks saved it, or None for a file made elsewhere."""
+    missing: list[str] = field(default_factory=list)
+    """With `strict=False`: the model's entries that the file lacks."""
+    unexpected: list[str] = field(default_factory=list)
+    """With `strict=False`: the file's entries that the model lacks."""
+    names: list[str] = field(default_factory=list, repr=False)
+    """The model's entries that were loaded, tied names included."""
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers | None = None,
+    *,
+    strict: bool = True,
+    rename: Rename | None = None,
+    readers: Literal[1, "all"] = 1,
+) -> Loaded:
+    """Load a checkpoint, an export, or weights made elsewhere, in place. Every rank calls this.
+
+    Names, shapes and checksums are checked first: a `LoadError`, raised on all ranks, leaves everything unchanged.
+    With an optimizer, and at the world size that saved, each rank's random number generators are restored too.
+
+    Args:
+        path: Our folder, a Hugging Face or `torch.distributed.checkpoint` folder, or a safetensors or torch file.
+        model: A wrapped or plain model, or a dict of them.
+        optimizer: An optimizer, or a dict of them.
+        strict: If false, load what fits by name and report the rest. A wrong shape is always an error.
+        rename: Takes the file's names to the model's: a function, or a dict of names or dotted prefixes. None drops.
+        readers: 1: only rank zero touches the disk. "all": each rank reads its own rows from a shared file system.
+    """
+    source = folders.absolute(path)
+    modules = by_name(model, nn.Module, "model")
+    optimizers = {} if optimizer is None else by_name(optimizer, Optimizer, "optimizer")
+    if readers not in (1, "all"):
+        raise ValueError(f'readers must be 1 or "all", not {readers!r}.')
+    if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
+        raise TypeError(f"rename must be a dict or a function of the file's name, not a {type(rename).__name__}.")
+    engine = shared_engine(modules.values()) or default_engine()
+    engine.together("sharded.load", Path(path).name)
+    background.wait()
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        job = _Load(engine, source, modules, optimizers, all_read=readers == "all" or engine.size == 1)
+        job.check(stack, strict, rename)
+        return job.apply()
+
+
+class _Load:
+    """One rank's side of a load. Each `Ref` in `_plan` is numbered by its place in `_sources`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        path: Path,
+        modules: Mapping[str, nn.Module],
+        optimizers: Mapping[str, Optimizer],
+        all_read: bool,
+    ) -> None:
+        self._engine, self._path, self._all_read = engine, path, all_read
+        self._channel = Channel(engine, LoadError, f"Loading {path}", "Nothing was loaded.")
+        self._sources: list[Stored] = []
+        self._plan: dict[str, Any] = {}
+        alike = {"readers": "all" if all_read else "1"}
+        with self._channel.step():
+            self._models = {name: LiveModel(module) for name, module in modules.items()}
+            self._optimizers = {name: LiveOptimizer(item, self._models) for name, item in optimizers.items()}
+            for name, live in self._models.items():
+                alike |= {label((name, key)): text for key, text in live.fingerprint().items()}
+            for item in self._optimizers.values():
+                alike |= item.fingerprint()
+        self._channel.check_alike(alike)
+
+    def check(self, stack: contextlib.ExitStack, strict: bool, rename: Rename | None) -> None:
+        """Match the files with the models, verify all that will be read, and give every rank the plan."""
+        channel = self._channel
+        packed = b""
+        with channel.step():
+            if self._all_read or channel.rank == 0:
+                contents = open_path(self._path, stack, self._models, channel.keep_alive)
+                plan = values.map_leaves(self._match(contents, strict, rename), Stored, self._number)
+                packed = values.pack(plan, f"the state in {self._path}")
+        if self._all_read:
+            channel.check_alike({f"the content of {self._path.name}": checksum(packed)})
+        else:
+            packed = channel.broadcast(packed)
+        with channel.step():
+            self._plan = values.unpack(packed)
+            mine = self._sources[channel.rank :: channel.size] if self._all_read else self._sources
+            with self._progress("Checking", mine, channel.keep_alive) as progress:
+                for source in mine:
+                    source.verify(progress.advance)
+
+    def apply(self) -> Loaded:
+        channel, plan = self._channel, self._plan
+        targets: dict[str, Tensor] = {}
+        with channel.step():
+            hooked = {name: self._place_model(name, targets) for name in plan["models"]}
+            states = {name: self._optimizers[name].allocate(item, targets) for name, item in plan["optimizers"].items()}
+        refs = values.leaves(plan, Ref)
+        tensors = [targets[ref.name] for ref in refs]
+        weights = [tensor for live in self._models.values() for tensor in live.tensors.values()]
+        announce_write([tensor for tensor in weights if isinstance(tensor, Shard)])
+        channel.outcome = "This happened after all checks had passed, so the model is partly loaded. Load it again."
+        self._stream(refs, tensors)
+        with channel.step():
+            for name, entries in hooked.items():
+                self._models[name].load_through_hooks(entries)
+            for name, state in states.items():
+                self._optimizers[name].install(plan["optimizers"][name], state)
+            if states and len(plan["ranks"]) == channel.size:
+                self._resume_rank(plan["ranks"][channel.rank])
+        return Loaded(per_rank=[rank["per_rank"] for rank in plan["ranks"]], **plan["result"])
+
+    def _match(self, contents: Contents, strict: bool, rename: Rename | None) -> dict[str, Any]:
+        where = str(self._path)
+        result: dict[str, Any] = {"extra": contents.extra, "world_size": contents.world_size}
+        result |= {"missing": [], "unexpected": [], "names": []}
+        models, optimizers = {}, {}
+        renamed: dict[Key, Key] = {}
+        weights: dict[Key, Stored] = {}
+        if contents.models:
+            pairs = pair_parts(self._models, contents.models, "model", where, strict)
+        elif contents.optimizers and self._optimizers:
+            pairs = {}  # Scripts often keep the optimizer in a file of its own.
+        else:
+            raise LoadError(f"{where} holds no weights. Pass the file or the folder that the model was saved to.")
+        for name, theirs in pairs.items():
+            live = self._models[name]
+            match = match_model(contents.models[theirs], live, rename, f"{where} ({name})" if name else where, strict)
+            models[name] = {"tensors": match.tensors, "objects": match.objects}
+            renamed |= {(theirs, old): (name, new) for old, new in match.renamed.items()}
+            weights |= {(name, key): stored for key, stored in match.tensors.items()}
+            loaded = [key for group in live.ties(live.names) if group[0] in match.tensors for key in group]
+            for kind, keys in ("missing", match.missing), ("unexpected", match.unexpected), ("names", loaded):
+                result[kind] += [label((name, key)) for key in keys]
+        for name, theirs in pair_parts(self._optimizers, contents.optimizers, "optimizer", where, strict).items():
+            optimizers[name] = self._optimizers[name].match(
+                contents.optimizers[theirs], renamed, weights, where, strict
+            )
+        ranks = [_renamed_entries(rank, renamed) for rank in contents.ranks]
+        return {"models": models, "optimizers": optimizers, "ranks": ranks, "plans": contents.plans, "result": result}
+
+    def _number(self, stored: Stored, _: str) -> Ref:
+        self._sources.append(stored)
+        return Ref(str(len(self._sources) - 1), stored.spec)
+
+    def _place_model(self, name: str, targets: dict[str, Tensor]) -> dict[str, Any]:
+        """Enter a target for each tensor. Returns the entries that the module's own loading code must take."""
+        live, matched = self._models[name], self._plan["models"][name]
+        hooked = dict(matched["objects"])
+        for key, ref in matched["tensors"].items():
+            if live.is_own(key):
+                targets[ref.name] = live.tensors[key]
+            else:
+                targets[ref.name] = hooked[key] = torch.empty(ref.spec.shape, dtype=ref.spec.dtype, device="cpu")
+        return hooked
+
+    def _stream(self, refs: list[Ref], targets: list[Tensor]) -> None:
+        with self._progress("Loading", self._sources) as progress:
+            if self._all_read:
+                with self._channel.step():
+                    incoming.read_own_rows(self._channel, self._sources, targets, progress)
+            else:
+                incoming.deal_out(self._channel, self._sources or refs, targets, progress)
+
+    def _resume_rank(self, own: dict[str, Any]) -> None:
+        """Restore what only an exact continuation needs: this rank's buffers, the plans, and the generators."""
+        for (name, key), value in own["entries"].items():
+            live = self._models[name]
+            if live.is_own(key):
+                host.copy_in(local_of(live.tensors[key]), 0, value.to(live.tensors[key].dtype).view(-1))
+            elif key in live.objects:
+                live.load_through_hooks({key: value})
+        # Plans only spare the first step its meetings. Those of another release are passed over.
+        with contextlib.suppress(TypeError, ValueError):
+            self._engine.load_plans(json.loads(self._plan["plans"]))
+        rng.restore(own["rng"])
+
+    def _progress(self, verb: str, sources: list[Stored], tick: Any = lambda: None) -> Progress:
+        total = sum(source.spec.nbytes for source in sources)
+        return Progress(f"{verb} {self._path}", total, show=self._channel.rank == 0, tick=tick)
+
+
+def _renamed_entries(rank: dict[str, Any], renamed: Mapping[Key, Key]) -> dict[str, Any]:
+    return rank | {"entries": {renamed[key]: value for key, value in rank["entries"].items() if key in renamed}}

@@ -1,0 +1,255 @@
+"""`sharded.save` and `sharded.latest`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sharded.checkpoint import background as background_saves
+from sharded.checkpoint import files, folders, huggingface, manifest, rng, values
+from sharded.checkpoint.background import SaveFuture
+from sharded.checkpoint.channel import Channel
+from sharded.checkpoint.manifest import Manifest
+from sharded.checkpoint.models import LiveModel, by_name, describe, shared_engine
+from sharded.checkpoint.optimizers import LiveOptimizer
+from sharded.checkpoint.outgoing import FilePlan, Outgoing, write_files
+from sharded.checkpoint.progress import Progress
+from sharded.errors import LoadError, SaveError
+from sharded.layout import Selector
+from sharded.runtime import Engine, default_engine
+
+Models = nn.Module | Mapping[str, nn.Module]
+Optimizers = Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer]
+
+MAX_WRITERS = 128
+"""A load holds all files open, and systems commonly allow 1024."""
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers | None = None,
+    extra: Any = None,
+    *,
+    per_rank: Any = None,
+    only: Selector | Mapping[str, Selector] | None = None,
+    background: bool = False,
+    writers: int | Literal["all"] = 1,
+    keep: int | None = None,
+) -> SaveFuture | None:
+    """Write a checkpoint folder that loads at any world size. Every rank calls this.
+
+    A crash leaves the old checkpoint or the new one. An error on any rank raises `SaveError` on all.
+
+    Args:
+        path: The folder. It may be new, empty, or an earlier checkpoint.
+        model: A wrapped or plain model, or a dict of them.
+        optimizer: An optimizer, or a dict of them.
+        extra: Rank zero's plain values, such as the step and `scheduler.state_dict()`.
+        per_rank: Each rank's own plain values, such as its position in the data.
+        only: A selector, or "trainable": the weights and buffers to write. For a dict of models, one or a dict.
+        background: Copy the shards to host memory, and return a future while a thread writes them.
+        writers: How many ranks write files, or "all". More than one need a shared file system.
+        keep: Afterwards, leave only this many of the checkpoints beside this one that were saved with `keep`.
+    """
+    target = folders.absolute(path)
+    modules = by_name(model, nn.Module, "model")
+    optimizers = {} if optimizer is None else by_name(optimizer, Optimizer, "optimizer")
+    if writers != "all" and not _is_count(writers):
+        raise ValueError(f'writers must be "all" or a number from 1 up, not {writers!r}.')
+    if keep is not None and not _is_count(keep):
+        raise ValueError(f"keep must be None or a number from 1 up, not {keep!r}.")
+    selectors = only if isinstance(only, Mapping) else dict.fromkeys(modules, only)
+    if unknown := set(selectors) - set(modules):
+        raise ValueError(f"only= has the key {unknown.pop()!r}, which names none of the models.")
+    models = {name: LiveModel(module) for name, module in modules.items()}
+    selected = {name: live.select(selectors.get(name)) for name, live in models.items()}
+
+    engine = shared_engine(modules.values()) or default_engine()
+    engine.together("sharded.save", Path(path).name)
+    background_saves.wait()
+    job = _Save(engine, target, min(engine.size, MAX_WRITERS, engine.size if writers == "all" else writers), keep)
+    try:
+        job.collect(models, selected, optimizers, extra, per_rank, background)
+    except BaseException:
+        job.close()
+        raise
+    if background:
+        return background_saves.start(lambda: job.write(in_background=True))
+    job.write(in_background=False)
+    return None
+
+
+def latest(folder: str | os.PathLike[str]) -> Path | None:
+    """The last complete checkpoint saved in `folder`, or None. Every rank calls this; only rank zero looks.
+
+    A background save that is still running is waited for. An incomplete checkpoint is skipped, with a warning.
+    """
+    engine = default_engine()
+    engine.together("sharded.latest")
+    background_saves.wait()
+    channel = Channel(engine, LoadError, f"Looking for checkpoints in {folder}", "Nothing was loaded.")
+    found = None
+    with channel.step():
+        if channel.rank == 0:
+            found = folders.newest(Path(folder).expanduser())
+    answer = channel.broadcast(os.fsencode(found or ""))
+    return Path(os.fsdecode(answer)) if answer else None
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+class _Save:
+    """One rank's side of a save. After `collect`, it no longer looks at the models."""
+
+    def __init__(self, engine: Engine, path: Path, writers: int, keep: int | None) -> None:
+        self._engine, self._path, self._keep = engine, path, keep
+        self._channel = Channel(engine, SaveError, f"Saving {path}", "No earlier checkpoint was changed.")
+        self._load = {index * engine.size // writers: 0 for index in range(writers)}  # Bytes by writing rank.
+        self._manifest = Manifest(manifest.CHECKPOINT, engine.size, keep=keep is not None)
+        self._files: list[FilePlan] = []
+        self._groups: dict[str, list[FilePlan]] = {}
+        self._draft: folders.Draft | None = None
+        self._folder = Path()
+
+    def collect(
+        self,
+        models: Mapping[str, LiveModel],
+        selected: Mapping[str, list[str]],
+        optimizers: Mapping[str, Optimizer],
+        extra: Any,
+        per_rank: Any,
+        background: bool,
+    ) -> None:
+        """Check everything, write the small files, and plan the large ones."""
+        channel = self._channel
+        state: dict[str, Any] = {"extra": extra, "objects": {}, "optimizers": {}}
+        alike = {"background": str(background), "writers": str(len(self._load))}
+        with channel.step():
+            background_saves.raise_unnoticed_failure()
+            for name, live in models.items():
+                state["objects"][name] = {key: live.objects[key] for key in selected[name] if key in live.objects}
+                self._add_model(name, live, selected[name], alike)
+            for name, optimizer in optimizers.items():
+                state["optimizers"][name], tensors = LiveOptimizer(optimizer, models).collect()
+                planned = self._add_files(files.optimizer_stem(name), tensors, {}, alike)
+                self._manifest.optimizers[name] = {"files": planned}
+            # Packed here once by themselves, so that an error names the value as the caller knows it.
+            for name, objects in state["objects"].items():
+                values.pack(objects, f"{name or 'model'}.state_dict()")
+            values.pack(extra if channel.rank == 0 else None, "extra")
+            values.pack(per_rank, "per_rank")
+        channel.check_alike(alike)
+        ranks = self._gather_ranks(models, selected, per_rank)
+        with channel.step():
+            if channel.rank == 0:
+                state |= {"ranks": ranks, "plans": json.dumps(self._engine.dump_plans())}
+                self._begin(values.pack(state, "the state besides tensors"), models)
+        self._share_folder()
+        if background:
+            with channel.step():
+                self._files = [self._frozen(file) for file in self._files]
+
+    def write(self, *, in_background: bool) -> Path:
+        """Stream the tensors, and publish the folder."""
+        channel = self._channel
+        try:
+            total = sum(file.nbytes for file in self._files)
+            with Progress(f"Saving {self._path}", total, show=channel.rank == 0, redraw=not in_background) as progress:
+                written = write_files(channel, self._files, self._folder, progress)
+            gathered = channel.gather(values.pack(written))
+            with channel.step():
+                if self._draft is not None:
+                    for entries in gathered:
+                        self._manifest.files |= values.unpack(entries)
+                    self._draft.publish(self._manifest)
+                    channel.outcome = "The checkpoint itself is complete."
+                    if self._keep is not None:
+                        self._draft.prune(self._keep, channel.keep_alive)
+                    self.close()
+        finally:
+            self.close()
+        return self._path
+
+    def close(self) -> None:
+        self._files, self._groups = [], {}  # A failed future keeps this object alive, but not the copied shards.
+        if self._draft is not None:
+            self._draft.close()
+            self._draft = None
+
+    def _add_model(self, name: str, live: LiveModel, names: list[str], alike: dict[str, str]) -> None:
+        tensors, tied = live.file_contents(names)
+        marks = {manifest.KIND_KEY: manifest.CHECKPOINT} if name == manifest.SOLE else {}
+        planned = self._add_files(files.model_stem(name), tensors, marks | tied, alike)
+        omitted = sorted(set(live.names) - set(names))
+        self._manifest.models[name] = files.model_entry(planned, tied, omitted, "module")
+
+    def _add_files(
+        self, stem: str, tensors: Mapping[str, Tensor], metadata: dict[str, str], alike: dict[str, str]
+    ) -> list[str]:
+        alike |= {f"{name} (for {stem}.safetensors)": describe(tensor) for name, tensor in tensors.items()}
+        outgoing = {name: Outgoing.of(tensor) for name, tensor in tensors.items()}
+        specs = {name: tensor.spec for name, tensor in outgoing.items()}
+        self._groups[stem] = []
+        for file, names in files.split(stem, specs, len(self._load)).items():
+            writer = min(self._load, key=self._load.__getitem__)
+            self._groups[stem].append(FilePlan(file, {name: outgoing[name] for name in names}, metadata, writer))
+            self._load[writer] += self._groups[stem][-1].nbytes
+        self._files += self._groups[stem]
+        return [file.name for file in self._groups[stem]]
+
+    def _gather_ranks(
+        self, models: Mapping[str, LiveModel], selected: Mapping[str, list[str]], per_rank: Any
+    ) -> list[dict[str, Any]]:
+        """Each rank's own state, on rank zero. It includes the buffers that differ from rank zero's."""
+        channel = self._channel
+        own: dict[str, Any] = {"per_rank": per_rank, "entries": {}}
+        digests: dict[tuple[str, str], str] = {}
+        with channel.step():
+            for name, live in models.items() if channel.size > 1 else ():
+                digests |= {(name, key): digest for key, digest in live.own_state(selected[name]).items()}
+        on_rank_zero = values.unpack(channel.broadcast(values.pack(digests)))
+        packed = b""
+        with channel.step():
+            for (name, key), digest in digests.items():
+                if digest != on_rank_zero.get((name, key)):
+                    own["entries"][name, key] = models[name].entry(key)
+            packed = values.pack(own | {"rng": rng.capture()}, "this rank's own state")
+        return [values.unpack(data) for data in channel.gather(packed)]
+
+    def _begin(self, state: bytes, models: Mapping[str, LiveModel]) -> None:
+        folders.check_replaceable(self._path, manifest.CHECKPOINT)
+        self._draft = folders.Draft(self._path)
+        folder = self._draft.folder
+        (folder / manifest.STATE_FILE).write_bytes(state)
+        for name, live in models.items():
+            (folder / name).mkdir(exist_ok=True)
+            # With weights left out, a config would let from_pretrained fill them with random values.
+            if huggingface.is_pretrained(live.module) and not self._manifest.models[name]["omitted"]:
+                huggingface.write_configs(live.module, folder / name)
+        for stem, group in self._groups.items():
+            files.write_index(folder, stem, {file.name: file.specs for file in group})
+        self._manifest.files = files.record_small_files(folder)
+
+    def _share_folder(self) -> None:
+        channel = self._channel
+        self._folder = Path(os.fsdecode(channel.broadcast(os.fsencode(self._draft.folder if self._draft else ""))))
+        if len(self._load) > 1:
+            with channel.step():
+                if channel.rank in self._load and not self._folder.is_dir():
+                    raise SaveError(
+                        f"Rank {channel.rank} cannot see {self._folder}, which rank 0 has just made. Several writers "
+                        "need a shared file system: save to one, or use writers=1."
+                    )
+
+    def _frozen(self, file: FilePlan) -> FilePlan:
+        return replace(file, tensors={name: item.frozen(self._channel.rank) for name, item in file.tensors.items()})

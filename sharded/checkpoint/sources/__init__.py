@@ -1,0 +1,91 @@
+"""Readers for every kind of path that `load` takes. They check what they can, and leave tensor data on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from sharded.checkpoint import folders, manifest
+from sharded.checkpoint.sources import dcp, native, nested, torchfile
+from sharded.checkpoint.sources.stored import Contents, OpenFile, SavedModel, Slice
+from sharded.errors import LoadError
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.safetensors", "model.pt")
+_INDEX = ".index.json"
+
+
+def open_path(
+    path: Path, stack: contextlib.ExitStack, asked: Collection[str] = (), tick: Callable[[], None] = lambda: None
+) -> Contents:
+    """Find out what a path holds. Its files stay open until `stack` closes.
+
+    `asked` names the models that the caller wants, and `tick` is called now and then during long work.
+    """
+    path = folders.locate(path)
+    if not path.exists():
+        raise LoadError(f"{path} does not exist. To resume only if there is a checkpoint, ask sharded.latest first.")
+    if manifest.is_ours(path):
+        return native.read(path, stack)
+    if (path / dcp.METADATA).exists():
+        return nested.interpret(dcp.read(path, stack), path, asked)
+    is_folder = path.is_dir()
+    file = _weights_in(path) if is_folder else path
+    if not file.is_file():
+        raise LoadError(f"{path} is neither a regular file nor a folder.")
+    if not file.name.endswith(_INDEX):
+        return nested.interpret(_read_file(OpenFile(file, stack), tick, is_folder), file, asked)
+    entries: dict[str, Any] = {}
+    for name, expected in _read_index(file).items():
+        part = OpenFile(manifest.inside(file.parent, name), stack)
+        tensors = _read_file(part, tick, is_folder)
+        if absent := [key for key in expected if key not in tensors]:
+            raise manifest.damaged(part.path, f"it lacks {absent[0]}, which {file.name} places there")
+        entries |= {key: tensors[key] for key in expected}
+    return Contents({manifest.SOLE: SavedModel(entries)})
+
+
+def _weights_in(folder: Path) -> Path:
+    if (folder / manifest.STATE_FILE).exists():
+        raise _lost_manifest(folder)
+    for name in (weights + suffix for weights in _WEIGHTS for suffix in ("", _INDEX)):
+        if (folder / name).exists() or (folder / name).is_symlink():
+            return manifest.inside(folder, name)
+    if (newest := folders.newest(folder)) is not None:
+        raise LoadError(f"{folder} is a folder of checkpoints. Load sharded.latest(folder), which is {newest.name}.")
+    raise LoadError(
+        f"{folder} holds no checkpoint: it has no {manifest.NAME}, {', '.join(_WEIGHTS)}, index of those, or "
+        f"{dcp.METADATA}. If the weights have another name, pass the file itself."
+    )
+
+
+def _lost_manifest(folder: Path) -> LoadError:
+    return LoadError(
+        f"{folder / manifest.NAME} is missing or damaged, so the checkpoint cannot be verified. Copy the whole "
+        "folder again. To take only its weights, unchecked, pass the model's own file or index."
+    )
+
+
+def _read_file(file: OpenFile, tick: Callable[[], None], is_in_folder: bool) -> Any:
+    start = file.read(0, min(file.size, 9))
+    if file.path.suffix != ".safetensors" and start[8:] != b"{":
+        return torchfile.read(file, tick)
+    header = file.header()
+    if is_in_folder and header.metadata.get(manifest.KIND_KEY) == manifest.CHECKPOINT:
+        raise _lost_manifest(file.path.parent)
+    return {name: Slice(name, spec, file, header.offsets[name]) for name, spec in header.specs.items()}
+
+
+def _read_index(path: Path) -> dict[str, list[str]]:
+    """The tensors that each file should hold."""
+    if (size := path.stat().st_size) > manifest.MAX_BYTES:
+        raise LoadError(f"{path} has {size} bytes, and the limit for an index is {manifest.MAX_BYTES}.")
+    by_file: dict[str, list[str]] = {}
+    try:
+        for key, name in json.loads(path.read_bytes())["weight_map"].items():
+            by_file.setdefault(str(name), []).append(key)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise manifest.damaged(path, f"it has no readable weight_map ({error})") from error
+    return by_file

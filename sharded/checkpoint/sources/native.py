@@ -1,0 +1,80 @@
+"""Reads the folders that `save` and `export` write."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from sharded.checkpoint import manifest, values
+from sharded.checkpoint.manifest import damaged
+from sharded.checkpoint.sources.stored import Contents, OpenFile, SavedModel, SavedOptimizer, Slice, Stored
+from sharded.checkpoint.tensorfile import checksum
+from sharded.errors import LoadError
+
+
+def read(folder: Path, stack: contextlib.ExitStack) -> Contents:
+    """Check everything but the tensors' data, which `Stored.verify` checks."""
+    manifest.inside(folder, manifest.NAME)
+    listed = manifest.read(folder)
+    manifest.check_sizes(folder, listed)
+    small = {name: _read_small(folder, name, entry) for name, entry in listed.files.items() if "checksum" in entry}
+
+    def tensors(part: dict[str, Any]) -> dict[str, Stored]:
+        found: dict[str, Stored] = {}
+        for name in part["files"]:
+            found |= _open_tensors(OpenFile(manifest.inside(folder, name), stack), listed.files[name])
+        return found
+
+    state: dict[str, Any] = {}
+    if manifest.STATE_FILE in small:
+        try:
+            state = values.unpack(small[manifest.STATE_FILE])
+        except ValueError as error:
+            raise damaged(folder / manifest.STATE_FILE, str(error)) from error
+    models = {
+        name: _model(part, tensors(part), state.get("objects", {}).get(name, {}))
+        for name, part in listed.models.items()
+    }
+    optimizers = {
+        name: _optimizer(state["optimizers"][name], tensors(part)) for name, part in listed.optimizers.items()
+    }
+    return Contents(
+        models,
+        optimizers,
+        extra=state.get("extra"),
+        ranks=state.get("ranks", []),
+        plans=state.get("plans"),
+        world_size=listed.world_size,
+        kind=f"{listed.kind}, format version {manifest.VERSION}",
+    )
+
+
+def _read_small(folder: Path, name: str, entry: dict[str, Any]) -> bytes:
+    path = manifest.inside(folder, name)
+    if (size := path.stat().st_size) > values.MAX_BYTES:
+        raise LoadError(f"{path} has {size} bytes, and the limit for a file that is read whole is {values.MAX_BYTES}.")
+    data = path.read_bytes()
+    if checksum(data) != entry["checksum"]:
+        raise damaged(path, "its checksum does not match")
+    return data
+
+
+def _open_tensors(file: OpenFile, entry: dict[str, Any]) -> dict[str, Stored]:
+    header = file.header()
+    if checksum(header.data) != entry["header"]:
+        raise damaged(file.path, "the checksum of its header does not match")
+    return {
+        name: Slice(name, spec, file, header.offsets[name], entry["tensors"][name])
+        for name, spec in header.specs.items()
+    }
+
+
+def _model(part: dict[str, Any], tensors: dict[str, Stored], objects: dict[str, Any]) -> SavedModel:
+    tied = {alias: tensors[name] for alias, name in part["tied"].items()}
+    return SavedModel(tensors | tied | objects, frozenset(part["omitted"]), part["names"] == "module")
+
+
+def _optimizer(saved: dict[str, Any], tensors: dict[str, Stored]) -> SavedOptimizer:
+    state = values.map_leaves(saved["state"], values.Ref, lambda ref, _: tensors[ref.name])
+    return SavedOptimizer(state, saved["groups"], saved["rest"], saved["kind"])

@@ -1,0 +1,161 @@
+"""What every reader returns: names and shapes now, and tensor data when it is asked for."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from sharded.checkpoint import host
+from sharded.checkpoint.manifest import damaged
+from sharded.checkpoint.tensorfile import Header, Spec, parse_header
+from sharded.checkpoint.values import leaves
+from sharded.errors import LoadError
+
+
+class Stored(abc.ABC):
+    """A tensor on disk."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
+        self.name, self.spec = name, spec
+
+    @abc.abstractmethod
+    def read(self, start: int, out: Tensor) -> None:
+        """Fill `out`, a flat host tensor of this type, from element `start` on."""
+
+    @abc.abstractmethod
+    def verify(self, advance: Callable[[int], None]) -> None:
+        """Raise `LoadError` if the data is not what was written, as far as the format can tell."""
+
+    def whole(self) -> Tensor:
+        flat = torch.empty(self.spec.numel, dtype=self.spec.dtype, device="cpu")
+        self.read(0, flat)
+        return flat.view(self.spec.shape)
+
+    def digest(self, advance: Callable[[int], None]) -> str:
+        """The checksum of the data as it is now."""
+        state, itemsize = xxhash.xxh3_64(), self.spec.dtype.itemsize
+        buffer = host.new_buffer(min(self.spec.nbytes, host.WINDOW_BYTES))
+        for start, stop in host.windows(0, self.spec.numel, itemsize):
+            piece = host.slot(buffer, self.spec.dtype, stop - start)
+            self.read(start, piece)
+            state.update(host.raw(piece))
+            advance(piece.nbytes)
+        return state.hexdigest()
+
+
+class OpenFile:
+    """A file that stays open from its check to its use, so that a save or a deletion in between does no harm."""
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self.path = path
+        self.file = stack.enter_context(path.open("rb", buffering=0))
+        self.size = os.fstat(self.file.fileno()).st_size
+        if self.read(0, min(self.size, 24)) == b"version https://git-lfs.":
+            raise LoadError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.file.seek(offset)
+        while out:
+            count = self.file.readinto(out)
+            if not count:
+                raise damaged(self.path, "it ends too early")
+            out = out[count:]
+
+    def read(self, offset: int, count: int) -> bytes:
+        if offset + count > self.size:
+            raise damaged(self.path, "it ends too early")
+        data = bytearray(count)
+        self.read_into(offset, memoryview(data))
+        return bytes(data)
+
+    def header(self) -> Header:
+        """The header, if this is a safetensors file."""
+        try:
+            return parse_header(self.read, self.size)
+        except ValueError as error:
+            raise damaged(self.path, str(error)) from error
+
+
+class Slice(Stored):
+    """A tensor that lies in a file in one piece, so that any part of it can be read by itself."""
+
+    def __init__(self, name: str, spec: Spec, file: OpenFile, offset: int, checksum: str | None = None) -> None:
+        super().__init__(name, spec)
+        self._file, self._offset, self._checksum = file, offset, checksum
+
+    def read(self, start: int, out: Tensor) -> None:
+        self._file.read_into(self._offset + start * self.spec.dtype.itemsize, host.raw(out))
+
+    def verify(self, advance: Callable[[int], None]) -> None:
+        if self._checksum is None:
+            advance(self.spec.nbytes)
+        elif self.digest(advance) != self._checksum:
+            raise damaged(self._file.path, f"the checksum of {self.name} does not match")
+
+
+class Assembled(Stored):
+    """A tensor that can only be made whole. `make` should remember its last result, and only that one."""
+
+    def __init__(self, name: str, spec: Spec, make: Callable[[], Tensor], parts: tuple[Stored, ...] = ()) -> None:
+        super().__init__(name, spec)
+        self._make, self._parts = make, parts
+
+    def read(self, start: int, out: Tensor) -> None:
+        host.copy_out(self._make(), start, out)
+
+    def verify(self, advance: Callable[[int], None]) -> None:
+        for part in self._parts:
+            part.verify(advance)
+        if not self._parts:
+            self._make()
+            advance(self.spec.nbytes)
+
+
+@dataclass
+class SavedModel:
+    """A state dict whose tensors are `Stored`. `omitted` names what a save with `only=` left out on purpose."""
+
+    entries: dict[str, Any]
+    omitted: frozenset[str] = frozenset()
+    has_module_names: bool = False
+    """False if the names may be those of a Hugging Face file, which can differ from the module's."""
+
+
+@dataclass
+class SavedOptimizer:
+    """An optimizer's state dict whose tensors are `Stored`. Parameters go by (model, name), or else by position."""
+
+    state: dict[Any, dict[Any, Any]]
+    groups: list[dict[str, Any]]
+    rest: dict[str, Any] = field(default_factory=dict)
+    kind: str | None = None
+
+
+@dataclass
+class Contents:
+    """All that a path holds. `ranks` has each rank's own state, and `world_size` is known for our folders only."""
+
+    models: dict[str, SavedModel]
+    optimizers: dict[str, SavedOptimizer] = field(default_factory=dict)
+    extra: Any = None
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    plans: str | None = None
+    world_size: int | None = None
+    kind: str = "state dict"
+
+    def tensors(self) -> Iterator[tuple[str, str, Stored]]:
+        """Every tensor, with the title of its part and its name. A tied one comes once for each name."""
+        for name, model in self.models.items():
+            for key, entry in model.entries.items():
+                yield from ((f"model {name}".strip(), key, stored) for stored in leaves(entry, Stored))
+        for name, optimizer in self.optimizers.items():
+            yield from ((f"optimizer {name}".strip(), item.name, item) for item in leaves(optimizer.state, Stored))

@@ -1,0 +1,121 @@
+"""Reads what `torch.save` wrote, without running pickled code, and leaving the tensors on disk."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import re
+import sys
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded.checkpoint import host, values
+from sharded.checkpoint.manifest import damaged
+from sharded.checkpoint.sources.stored import Assembled, OpenFile, Slice, Stored
+from sharded.checkpoint.tensorfile import Spec
+from sharded.errors import LoadError
+from sharded.tensor import Stray
+from sharded.torch_internals import checkpoint_offset
+
+_ONE_RANKS_PART = (
+    "{path} holds shards, which are only one rank's part of each tensor: it was written by torch.save on a "
+    "sharded model or optimizer. Save with sharded.save, which writes whole tensors."
+)
+
+
+def read(file: OpenFile, tick: Callable[[], None]) -> Any:
+    """The saved object, with a `Stored` for each tensor. The file's own checksums have been verified."""
+    is_archive = file.read(0, min(file.size, 4)) == b"PK\x03\x04"
+    if is_archive and check_archive(file.file, file.path, tick):
+        tree = load_safely(file.file, file.path, "meta")
+        tensors = values.leaves(tree, Tensor)
+        if all(_is_plain(tensor) and checkpoint_offset(tensor) is not None for tensor in tensors):
+            return values.map_leaves(tree, Tensor, _OnDisk(file))
+    tree = load_safely(file.file, file.path, "cpu")
+    return values.map_leaves(tree, Tensor, lambda tensor, name: _in_memory(tensor, name, file.path))
+
+
+def check_archive(stream: IO[bytes], path: Path, tick: Callable[[], None] = lambda: None) -> bool:
+    """Verify the CRCs, which `torch.load` ignores. Returns whether tensors can be read straight from the file."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            members = archive.infolist()
+            for member in members:
+                if member.CRC == 0:  # Empty, or written with CRCs turned off.
+                    continue
+                with archive.open(member) as data:
+                    while data.read(host.WINDOW_BYTES):
+                        tick()
+            orders = {archive.read(member).decode() for member in members if member.filename.endswith("/byteorder")}
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
+        raise damaged(path, str(error)) from error
+    return orders <= {sys.byteorder} and all(member.compress_type == zipfile.ZIP_STORED for member in members)
+
+
+def load_safely(stream: IO[bytes], path: Path, device: str) -> Any:
+    stream.seek(0)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns before it refuses; the error below says it all.
+            return torch.load(stream, map_location=device, weights_only=True)
+    except pickle.UnpicklingError as error:
+        wanted = re.search(r"GLOBAL (\S+)", str(error))
+        if not wanted:
+            raise LoadError(f"{path} is damaged, or is neither a safetensors file nor made by torch.save.") from error
+        if wanted[1].startswith(("sharded.", "torch.distributed.")):
+            raise LoadError(_ONE_RANKS_PART.format(path=path)) from error
+        raise LoadError(
+            f"{path} holds a pickled {wanted[1]}, and loading it could run any code. If you trust the file, allow "
+            "that with torch.serialization.add_safe_globals, or torch.load it and save only its state dicts."
+        ) from error
+    except (RuntimeError, EOFError, LookupError, ValueError) as error:
+        raise LoadError(f"{path} is damaged, or holds no state dict: {error}") from error
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not lazy
+
+
+def _in_memory(tensor: Tensor, name: str, path: Path) -> Stored | Tensor:
+    if hasattr(tensor, "to_local"):
+        if isinstance(tensor, Stray) or tensor.to_local().shape != tensor.shape:
+            raise LoadError(_ONE_RANKS_PART.format(path=path))
+        tensor = tensor.to_local()
+    if tensor.is_meta:
+        raise LoadError(f"{path} holds no data for {name}: it was on the meta device when it was saved.")
+    if tensor.layout != torch.strided:
+        return tensor
+    return Assembled(name, Spec.of(tensor), tensor.detach)
+
+
+class _OnDisk:
+    """Turns the meta tensors of one file into `Stored` ones. Tied names get the same one."""
+
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
+        self._seen: dict[tuple[Any, ...], Stored] = {}
+
+        @functools.lru_cache(maxsize=1)
+        def read_strided(offset: int, spec: Spec, strides: tuple[int, ...]) -> Tensor:
+            span = Spec(spec.dtype, (host.span_length(spec.shape, strides),))
+            return Slice("", span, file, offset).whole().as_strided(spec.shape, strides)
+
+        self._read_strided = read_strided
+
+    def __call__(self, tensor: Tensor, name: str) -> Stored:
+        spec = Spec.of(tensor)
+        offset = (checkpoint_offset(tensor) or 0) + int(tensor.storage_offset()) * spec.dtype.itemsize
+        key = (offset, spec, tensor.stride())
+        if key not in self._seen:
+            if tensor.is_contiguous():
+                self._seen[key] = Slice(name, spec, self._file, offset)
+            else:
+                self._seen[key] = Assembled(name, spec, functools.partial(self._read_strided, *key))
+        return self._seen[key]

@@ -1,0 +1,43 @@
+"""The `sharded` command. Each subcommand adds its own parser, and names the function that runs it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from sharded.checkpoint.inspecting import inspect
+from sharded.errors import ShardedError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="sharded", description="Tools for sharded data-parallel training.")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    _add_inspect(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ShardedError, OSError) as error:
+        print(f"sharded {options.command}: {error}", file=sys.stderr)
+        return 1
+
+
+def _add_inspect(commands: Any) -> None:
+    summary = "list a checkpoint's tensors and sizes, and verify its checksums"
+    parser = commands.add_parser("inspect", help=summary, description=f"{summary.capitalize()}.")
+    parser.add_argument("path", help="a checkpoint, an export, or anything else that sharded.load takes")
+    parser.add_argument("--no-verify", action="store_true", help="list the tensors without reading their data")
+    parser.set_defaults(run=_inspect)
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    faults = inspect(options.path, sys.stdout, verify=not options.no_verify)
+    for fault in faults:
+        print(f"sharded inspect: {fault}", file=sys.stderr)
+    return 1 if faults else 0
