@@ -55,7 +55,7 @@ def _norms(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> 
     found = iter(torch.ops.aten._foreach_norm(filled, order, widen) if filled else ())
     nothing = math.inf if order < 0 else 0.0
     parts = [
-        next(found) if one.numel() else one.new_full((), nothing, dtype=kind)
+        next(found) if one.numel() else one.new_full((), nothing, dtype=widen.to_real() if widen else kind)
         for one, kind in zip(rows, types, strict=True)
     ]
     stacked = _from_all(torch.stack(parts), shards[0])
