@@ -162,6 +162,10 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     module.__dict__["_parameters"] = table
 
 
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 

@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from sharded.torch_internals import buffer_table, parameter_table
+
 # Comparing two tensors makes the host wait for the device. Below this size, keeping the copy is cheaper.
 _WORTH_COMPARING_BYTES = 1 << 20
 _ABSENT = object()
@@ -24,7 +26,7 @@ class ModuleState:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._found = [(module, _read(module)) for module in modules]
-        self._parameters = [(module, dict(module._parameters.items())) for module in modules]
+        self._parameters = [(module, dict(parameter_table(module).items())) for module in modules]
         # Version counters would spare these copies, but BatchNorm's kernel and edits through `.data` do not move them.
         self._copies = {
             id(value): value.clone() for _, found in self._found for value in found.values() if _is_editable(value)
@@ -57,12 +59,12 @@ class ModuleState:
         with contextlib.ExitStack() as undo:
             for module, found in self._found:
                 for name, value in found.items():
-                    table = module._buffers if name in module._buffers else vars(module)
+                    table = buffer_table(module) if name in buffer_table(module) else vars(module)
                     undo.callback(_write, table, name, table.get(name, _ABSENT))
                     _write(table, name, scratch.get(id(value), value))
             # `torch.func.functional_call` lends a module other parameters for its forward only.
             for module, found in self._parameters:
-                table = module._parameters
+                table = parameter_table(module)
                 for name, parameter in list(table.items()):
                     if found.get(name, parameter) is not parameter:
                         undo.callback(_write, table, name, parameter)
@@ -71,13 +73,13 @@ class ModuleState:
 
 
 def _read(module: nn.Module) -> dict[str, Any]:
-    parameters = module._parameters
+    parameters = parameter_table(module)
     attributes = {
         name: value
         for name, value in vars(module).items()
         if (value is None or isinstance(value, (int, float, torch.Tensor))) and name not in parameters
     }
-    return attributes | dict(module._buffers.items())
+    return attributes | dict(buffer_table(module).items())
 
 
 def _write(table: dict[str, Any], name: str, value: Any) -> None:
