@@ -65,10 +65,8 @@ def hooks_of(param: Tensor) -> tuple[Any, Any]:
 
 
 def set_hooks(param: Tensor, hooks: Any, post_accumulate_hooks: Any) -> None:
-    if hooks:
-        param._backward_hooks = hooks
-    if post_accumulate_hooks:
-        param._post_accumulate_grad_hooks = post_accumulate_hooks
+    param._backward_hooks = hooks or None
+    param._post_accumulate_grad_hooks = post_accumulate_hooks or None
 
 
 def version_of(tensor: Tensor) -> int:

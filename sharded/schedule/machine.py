@@ -71,6 +71,7 @@ class Schedule:
         self.settled: dict[Wish, Ballot] = {}
         self.open: Pass | None = None
         self.misses = 0
+        self._held: set[int] = set()  # The models that all ranks held when a pass last opened.
 
     def wait_for(self, wish: Wish, static: bool = False) -> Steps[dict[Wish, int]]:
         """Serve others until `wish` is granted, and return what all ranks wished at that meeting.
@@ -167,8 +168,13 @@ class Schedule:
         return self.open
 
     def _plan_for(self, kind: Wish, tally: Ballot) -> Plan:
-        plan = self.plans.get(kind)
-        return plan if plan is not None and plan.models <= held_by_all(tally, self.everyone) else Plan()
+        held = held_by_all(tally, self.everyone)
+        if held != self._held:
+            self._held = held
+            for gone in [one for one, plan in self.plans.items() if not {one.key[0], *plan.models} <= held]:
+                del self.plans[gone]
+                self.settled.pop(gone, None)
+        return self.plans.get(kind) or Plan()
 
     def _begin(self, kind: Wish, plan: Plan, settled: bool = False) -> Steps[None]:
         self.open = Pass(kind, plan, settled)
@@ -200,7 +206,7 @@ class Schedule:
         """Meet inside a pass and serve every miss. Returns the tally if there was none, as all ranks are then done."""
         current = self._current()
         tally: Ballot = yield Meet(ballot, None)
-        asked = sorted(((s[1], s[2] or ()) for s in tally if s[0] == "miss"))
+        asked = sorted((s[1], s[2] or ()) for s in tally if s[0] == "miss")
         if not asked:
             return tally
         misses = [(Key.parse(key), Key.parse(after) if after else None) for key, after in asked]

@@ -76,7 +76,7 @@ def _explain(wishes: dict[Wish, int]) -> str:
     verbs = {wish.verb for wish in wishes}
     if "exit" in verbs:
         cure = "Give every rank the same number of steps, and put the parts that only some run inside `model.join()`."
-    elif verbs & set(BACKWARDS):
+    elif verbs & set(BACKWARDS) and "write" not in verbs:
         cure = (
             "Every rank must run each backward (on a loss times zero, if it has no data). "
             "For uneven numbers of micro-batches, put them inside `model.join()`."

@@ -189,6 +189,8 @@ def shard_parameter(param: nn.Parameter, local: Tensor, spec: Spec) -> ShardedPa
     former: Any = ShardedParameter(local, spec, param.requires_grad)
     torch_internals.become(param, former)
     vars(param).update(vars(former))
+    with without_torch_function():
+        torch_internals.set_hooks(param, None, None)
     assert isinstance(param, ShardedParameter)
     param.gradient_hooks = hooks[0] or OrderedDict(), hooks[1] or OrderedDict()
     _retire(former, spec.name)

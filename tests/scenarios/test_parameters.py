@@ -307,9 +307,10 @@ def test_a_layer_without_parameters_may_be_added_after_wrapping(ranks):
 def test_wrapping_twice_is_refused_and_harms_nothing(ranks, again):
     def loop(ctx):
         model = wrap(ctx)
+        candidate = again(model)
         if not ctx.plain:
             with pytest.raises(REFUSALS, match="already"):
-                sharded.ShardedModule(again(model))
+                sharded.ShardedModule(candidate)
         train(ctx, model)
 
     ranks.assert_same_as_plain(loop)
