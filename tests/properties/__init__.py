@@ -1,0 +1,1 @@
+"""Random models and random programs, held against the plain model."""

@@ -1,0 +1,243 @@
+"""Random programs, as plain data, and the interpreter that runs one on either side of a comparison.
+
+The interpreter skips an action that the plain model would refuse, so a program stays valid when actions are removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import sharded
+from tests.properties.models import WIDTH, Design, Planted, Route, build, draw_design, draw_route, parameter_names, some
+
+RANKS = 3
+
+
+@dataclass
+class Program:
+    designs: list[Design]  # With two, the first model's output is the second's input.
+    actions: list[tuple]  # The name of a method of `Interpreter`, and its arguments.
+    enclosing: tuple[str, ...]  # The enclosing verbs that its routes may hold.
+
+    @property
+    def reentrant(self) -> bool:
+        """Reentrant checkpoints rule out `torch.autograd.grad` and `inputs=`."""
+        return "reentrant" in self.enclosing
+
+
+def draw_program(rng: random.Random) -> Program:
+    designs = [draw_design(rng)]
+    layers = len(designs[0].hidden)
+    if rng.random() < 0.2 and len((second := draw_design(rng)).hidden) >= layers:
+        designs.append(second)
+    enclosing = rng.choice([(), ("no_grad", "checkpoint"), ("no_grad", "checkpoint", "reentrant")])
+    differing = rng.random() < 0.7
+    names = parameter_names(layers)
+
+    def by_rank(draw):
+        return [draw() for _ in range(RANKS)] if differing else [draw()] * RANKS
+
+    def route(planted: str | None = None, enclosing: tuple[str, ...] = enclosing) -> Route:
+        moves = draw_route(rng, layers, enclosing)
+        if planted:
+            moves.insert(rng.randint(0, len(moves)), (planted, 0))
+        return moves
+
+    def coin(chance: float = 0.5) -> bool:
+        return rng.random() < chance
+
+    def routes(most: int, **options) -> list[Route]:
+        return [route(**options) for _ in range(rng.randint(0, most))]
+
+    kinds = {
+        "forward": (9, lambda: (by_rank(route), coin(0.15) and by_rank(lambda: rng.choice(names)))),
+        "backward": (9, lambda: (rng.randrange(4), coin(0.3), coin(0.3), coin(0.75))),
+        "differentiate": (1, lambda: (rng.randrange(4), some(rng, names, 0.2, 1), coin())),
+        "penalize": (1, lambda: (by_rank(route),)),
+        "forget": (1, lambda: (rng.randrange(4),)),
+        "evaluate": (2, lambda: (by_rank(lambda: routes(2, enclosing=())), coin(), coin(0.3))),
+        "look": (1, lambda: (by_rank(lambda: some(rng, names, 0, 0.1)),)),
+        "uneven": (1, lambda: (by_rank(lambda: [(moves, coin()) for moves in routes(3)]),)),
+        "set_mode": (1, lambda: (rng.choice(["", *(f"layers.{i}" for i in range(layers))]), coin())),
+        "flip": (2, lambda: (some(rng, names, 0.1, 0.5),)),
+        "step": (4, lambda: ()),
+        "zero_grad": (2, lambda: (coin(),)),
+        "clip": (1, lambda: ()),
+        "edit": (1, lambda: (rng.choice(names),)),
+        "remember": (1, lambda: ()),
+        "restore": (1, lambda: ()),
+        "raise_in_forward": (1, lambda: (by_rank(lambda: route("raise")),)),
+        "raise_in_backward": (1, lambda: (by_rank(lambda: route("fail")),)),
+    }
+    chosen = rng.choices(list(kinds), [weight for weight, _ in kinds.values()], k=rng.randint(5, 30))
+    return Program(designs, [(kind, *kinds[kind][1]()) for kind in chosen], enclosing)
+
+
+class Interpreter:
+    """Whatever it decides, it decides from state that is the same on all ranks and on both sides."""
+
+    def __init__(self, ctx, program: Program) -> None:
+        self.ctx, self.program = ctx, program
+        self.models = [build(ctx, design) for design in program.designs]
+        self.parameters = [parameter for model in self.models for parameter in model.parameters()]
+        self.optimizer = torch.optim.SGD(self.parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
+        self.graphs: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each loss, with its input.
+        self.stale: list = []  # Graphs that can have no backward now, and are kept to be in the way.
+        self.unreduced = False
+        self.just_written = True
+        self.states = None
+
+    def run(self) -> None:
+        for verb, *arguments in self.program.actions:
+            getattr(self, verb)(*arguments)
+        self.reduce()
+        self.graphs, self.stale = [], []
+
+    def named(self, name: str) -> torch.Tensor:
+        return self.models[0].module.get_parameter(name)
+
+    def graph(self, route: Route) -> tuple[torch.Tensor, torch.Tensor]:
+        output = x = self.ctx.randn(3, WIDTH).requires_grad_(torch.is_grad_enabled())
+        for model in self.models:
+            output = model(output, route)
+        return (output - 0.5).square().mean(), x
+
+    def syncing(self, sync: bool) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for model in [] if sync else self.models:
+            stack.enter_context(model.no_sync())
+        return stack
+
+    def reduce(self) -> None:
+        if self.unreduced:
+            self.ctx.backward(self.graph([])[0])
+            self.unreduced = self.just_written = False
+
+    def outdate(self) -> None:
+        self.stale, self.graphs = self.stale[-1:] + self.graphs, []
+
+    def after_reading_alone(self) -> None:
+        """Between two edits, a read that only some ranks make must be inside `join()`."""
+        if self.just_written and not self.ctx.plain:
+            with self.models[0].join():
+                pass
+
+    # Actions
+
+    def forward(self, routes: list[Route], penalized: list[str] | bool) -> None:
+        loss, x = self.graph(routes[self.ctx.rank])
+        if penalized:
+            # Arithmetic on a frozen weight gives another shard, whose sum all ranks would have to ask for.
+            weight = self.named(penalized[self.ctx.rank])
+            loss = loss + (weight if weight.requires_grad else self.ctx.full(weight)).square().sum()
+        self.ctx.record(loss)
+        self.graphs.append((loss, x))
+        self.just_written = False
+
+    def backward(self, which: int, with_another: bool, retain: bool, sync: bool) -> None:
+        if not self.graphs:
+            return
+        chosen = {(which + offset) % len(self.graphs) for offset in range(1 + with_another)}
+        with self.syncing(sync):
+            self.ctx.backward(sum(self.graphs[index][0] for index in chosen), retain_graph=retain)
+        self.ctx.record([self.graphs[index][1].grad for index in chosen])
+        self.graphs = [graph for index, graph in enumerate(self.graphs) if retain or index not in chosen]
+        self.unreduced = not sync
+
+    def differentiate(self, which: int, names: list[str], into_grad: bool) -> None:
+        if not self.graphs or self.program.reentrant:
+            return
+        loss, _ = self.graphs[which % len(self.graphs)]
+        asked = list({id(p): p for p in map(self.named, ["head.bias", *names]) if p.requires_grad}.values())
+        if into_grad:
+            self.ctx.backward(loss, inputs=asked, retain_graph=True)
+            self.unreduced = False
+        else:
+            ignored = {id(self.named(name)) for name in self.program.designs[0].ignored}
+            asked = [parameter for parameter in asked if id(parameter) not in ignored]
+            self.ctx.record(self.ctx.grad(loss, asked, retain_graph=True, allow_unused=True))
+
+    def penalize(self, routes: list[Route]) -> None:
+        if not self.program.reentrant:
+            loss, x = self.graph(routes[self.ctx.rank])
+            (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+            self.graphs.append((loss + slope.square().sum(), x))
+
+    def forget(self, which: int) -> None:
+        if self.graphs:
+            del self.graphs[which % len(self.graphs)]
+
+    def evaluate(self, routes: list[list[Route]], inference: bool, pinned: bool) -> None:
+        pinning = sharded.gathered(self.models[0]) if pinned and not self.ctx.plain else contextlib.nullcontext()
+        with pinning, torch.inference_mode() if inference else torch.no_grad():
+            losses = [float(self.graph(route)[0]) for route in routes[self.ctx.rank]]
+        self.ctx.record(losses)
+        self.after_reading_alone()
+
+    def look(self, names: list[list[str]]) -> None:
+        self.ctx.record([self.named(name) for name in names[self.ctx.rank]])
+        self.after_reading_alone()
+
+    def uneven(self, batches: list[list[tuple[Route, bool]]]) -> None:
+        if len(self.models) > 1:
+            return
+        self.reduce()
+        own = batches[self.ctx.rank]
+        with self.models[0].join():
+            for number, (route, sync) in enumerate(own, start=1):
+                with self.syncing(sync or number == len(own)):
+                    self.ctx.backward(self.graph(route)[0])
+
+    def set_mode(self, name: str, training: bool) -> None:
+        self.outdate()  # A recomputation would see the new mode.
+        self.models[0].module.get_submodule(name).train(training)
+
+    def flip(self, names: list[str]) -> None:
+        if self.program.enclosing or any(design.recomputed for design in self.program.designs):
+            self.outdate()  # A recomputation would save other tensors.
+        for name in names:
+            self.named(name).requires_grad_(not self.named(name).requires_grad)
+
+    def step(self) -> None:
+        self.reduce()
+        self.outdate()
+        self.optimizer.step()
+        self.just_written = True
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.optimizer.zero_grad(set_to_none)
+        self.unreduced = self.unreduced and not set_to_none
+
+    def clip(self) -> None:
+        self.reduce()
+        self.ctx.record(float(torch.nn.utils.clip_grad_norm_(self.parameters, 0.3)))
+
+    def edit(self, name: str) -> None:
+        self.outdate()
+        self.named(name).data.mul_(0.9)
+        self.just_written = True
+
+    def remember(self) -> None:
+        self.states = [{name: value.clone() for name, value in model.state_dict().items()} for model in self.models]
+
+    def restore(self) -> None:
+        if self.states is not None:
+            self.outdate()
+            for model, state in zip(self.models, self.states, strict=True):
+                model.load_state_dict(state)
+            self.just_written = True
+
+    def raise_in_forward(self, routes: list[Route]) -> None:
+        with pytest.raises(Planted):
+            self.graph(routes[self.ctx.rank])
+        self.after_reading_alone()
+
+    def raise_in_backward(self, routes: list[Route]) -> None:
+        with pytest.raises(Planted):
+            self.graph(routes[self.ctx.rank])[0].backward()
+        self.zero_grad(set_to_none=True)
