@@ -168,12 +168,13 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def remove_forward_hooks(module: nn.Module, hooks: Sequence[object]) -> None:
+def remove_forward_hooks(module: nn.Module, chosen: Callable[[object], bool]) -> None:
     """Remove hooks by value: handles do not survive a copy of the module."""
     for table in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in table.items() if hook in hooks]:
+        for key in [key for key, hook in table.items() if chosen(hook)]:
             del table[key]
             module._forward_hooks_always_called.pop(key, None)
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def refresh_rnn_weights(rnn: Any, weights: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from sharded.comm.channel import Channel, Fault, Late, Mirror, Sockets
 from sharded.comm.exchange import Exchange, Item, Transfer, in_bundles
+from sharded.comm.grid import Grid
 from sharded.comm.launch import Job, init
 from sharded.comm.world import World
 
@@ -9,6 +10,7 @@ __all__ = [
     "Channel",
     "Exchange",
     "Fault",
+    "Grid",
     "Item",
     "Job",
     "Late",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sharded.comm.pool import Pool
+from sharded.comm.staging import Staging
 from sharded.comm.transports import Transport, Works, pad
 from sharded.layout import Cut
 
@@ -28,10 +29,14 @@ class Transfer:
     def __init__(self, transport: Transport, works: Works, finish: Callable[[], list[Tensor]]) -> None:
         self._transport, self._works = transport, works
         self.finish = finish  # Gives the results. Call it at most once, after `wait`.
+        self.on_arrival: Callable[[], None] | None = None
 
     def wait(self, timeout: float) -> None:
         works, self._works = self._works, []
         self._transport.wait(works, timeout)
+        arrived, self.on_arrival = self.on_arrival, None
+        if arrived is not None:
+            arrived()
 
 
 class Exchange:
@@ -41,13 +46,22 @@ class Exchange:
         self.transport = transport
         self.rank, self.size, self.device = transport.rank, transport.size, transport.device
         self.pool = Pool(self.device)
+        self.staging: Staging | None = None  # Made when offloaded shards are first gathered.
 
     def gather(self, shards: Sequence[Tensor], items: Sequence[Item]) -> Transfer:
         """Start making each whole from this rank's rows, cast to its item's type. Each has a storage of its own.
 
-        The rows are copied before this returns, so they may be changed at once. In a world of one, a whole that needs
-        no cast is an alias of its shard.
+        The rows are copied first, so they may be changed at once; offloaded ones after `staging.finish_reading()`.
+        In a world of one, a whole that needs no cast is an alias of its shard.
         """
+        if self.device.type == "cpu" or not any(shard.is_cpu for shard in shards):
+            return self._gather(shards, items)[0]
+        self.staging = self.staging or Staging(self.device)
+        (transfer, buffers), hand_over = self.staging.run(lambda: self._gather(shards, items))
+        transfer.on_arrival = lambda: hand_over(buffers)
+        return transfer  # type: ignore[no-any-return]
+
+    def _gather(self, shards: Sequence[Tensor], items: Sequence[Item]) -> tuple[Transfer, list[Tensor]]:
         wholes: dict[int, Tensor] = {}
         buffers, packs = [], []
         unsent, large, small = self._sort(items)
@@ -73,7 +87,8 @@ class Exchange:
                     wholes[index] = part.as_strided(cut.shape, cut.strides)
             return [wholes[index] for index in range(len(items))]
 
-        return Transfer(self.transport, self.transport.gather(buffers) if buffers else [], finish)
+        works = self.transport.gather(buffers) if buffers else []
+        return Transfer(self.transport, works, finish), [*buffers, *wholes.values()]
 
     def reduce(self, wholes: Sequence[Tensor | None], items: Sequence[Item]) -> Transfer:
         """Start averaging whole tensors (None: zeros), to get this rank's rows of each. The inputs are only read."""
@@ -124,7 +139,7 @@ class Exchange:
         if self.size == 1 and as_it_is and not shard.storage_offset():
             return shard.data
         whole = torch.empty_strided(cut.shape, cut.strides, dtype=dtype, device=self.device)
-        return whole.copy_(shard) if cut.numel else whole
+        return whole.copy_(shard, non_blocking=self.device.type != "cpu") if cut.numel else whole
 
     def _flat(self, whole: Tensor | None, item: Item) -> Tensor:
         if whole is None:

@@ -1,5 +1,6 @@
 """What can be done with a wrapped model. These are functions, so that they shadow no name of the user's model."""
 
+from sharded.functions.offloading import offloaded
 from sharded.functions.reports import Stats, Summary, UnitSummary, stats, summary
 from sharded.functions.values import all_reduce
 from sharded.functions.wholes import full, full_state_dict, gathered, iter_full, unwrap
@@ -13,6 +14,7 @@ __all__ = [
     "full_state_dict",
     "gathered",
     "iter_full",
+    "offloaded",
     "stats",
     "summary",
     "unwrap",

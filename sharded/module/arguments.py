@@ -13,9 +13,11 @@ from sharded import torch_internals
 from sharded.comm.launch import default_device, init
 from sharded.errors import ShardedError
 from sharded.layout import Selector, find_units, select_modules, select_names
+from sharded.module import meshes
 from sharded.recompute import is_recomputed
-from sharded.runtime import Engine, Options, Request, engine_for, model_of
-from sharded.tensor import Shard
+from sharded.runtime import Options, Request, engine_for, model_of
+from sharded.tensor import Placement, Shard
+from sharded.tensor.interchange import is_dtensor
 
 ParamDtype = torch.dtype | Callable[[str], torch.dtype | None] | None
 
@@ -34,10 +36,41 @@ def make_request(
     if chosen == []:
         raise ValueError("units= is empty, so it matches nothing. Pass classes, modules or name globs, or None.")
     layouts = find_units(module, list(params.values()), chosen)
-    types = [param_dtype(name) if callable(param_dtype) else param_dtype for name in params]
-    for kind in {*types}:
+    types = _compute_types(module, params, param_dtype)
+    inputs = {name: kind or params[name].dtype for name, kind in types.items()} if options.cast_inputs else {}
+    request = Request(module, options, params, ignored, layouts, [types.get(name) for name in params], inputs)
+    _require_room(request)
+    return request
+
+
+def _compute_types(module: nn.Module, params: dict[str, nn.Parameter], param_dtype: ParamDtype) -> dict[str, Any]:
+    """For the parameters that take part in mixed precision, the compute type, or None for their own."""
+    if param_dtype is None:
+        return {}
+    # Kernels want a layer's weights in the type of its running statistics, and take its input in either.
+    with_statistics = [inner for inner in module.modules() if getattr(inner, "track_running_stats", False)]
+    exempt = {id(param) for inner in with_statistics for param in inner.parameters(recurse=False)}
+    types = {}
+    for name, param in params.items():
+        kind = param_dtype(name) if callable(param_dtype) else param_dtype
         require_float("param_dtype", kind)
-    return Request(module, options, params, ignored, layouts, types)
+        if param.is_floating_point() and id(param) not in exempt:
+            types[name] = kind
+    return types
+
+
+def _require_room(request: Request) -> None:
+    budget, params = request.options.memory_budget, list(request.params.values())
+    sizes = [
+        param.numel() * (kind or param.dtype).itemsize
+        for param, kind in zip(params, request.compute_types, strict=True)
+    ]
+    largest, name = max(((sum(sizes[i] for i in unit.members), unit.name) for unit in request.layouts), default=(0, ""))
+    if budget is not None and budget < largest:
+        raise ValueError(
+            f"memory_budget={budget} cannot hold the unit {name}. Pass at least {largest} bytes, smaller units, "
+            "or None to keep no more than stage 3 must."
+        )
 
 
 def require_float(argument: str, kind: object) -> None:
@@ -72,7 +105,8 @@ def _require_shardable(module: nn.Module, params: dict[str, nn.Parameter]) -> No
                 f"{name} is on the meta device, and has no values. Load or initialize it before wrapping."
             )
     for name, param in params.items():
-        if type(param) not in (nn.Parameter, torch_internals.FakeTensor) or param.layout is not torch.strided:
+        known = type(param) in (nn.Parameter, torch_internals.FakeTensor) or is_dtensor(param)
+        if not known or param.layout is not torch.strided:
             raise ShardedError(
                 f"{name} is a {type(param).__name__} of layout {param.layout}, which cannot be cut into rows. "
                 f"Pass ignore=[{name!r}] to leave it whole."
@@ -100,7 +134,10 @@ def modules_to_recompute(request: Request, recompute: bool | Selector) -> list[n
     return [one for one in chosen if not is_recomputed(one) and type(one).forward is not nn.Module.forward]
 
 
-def find_engine(request: Request, group: Any, device: Any) -> tuple[Engine, torch.device]:
+def find_placement(request: Request, group: Any, mesh: Any, device: Any) -> Placement:
+    if mesh is not None:
+        meshes.check_mesh(mesh, group)
+    parallel = meshes.tensor_parallel_mesh(request.params, mesh)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"process_group={group!r} is not a process group that this rank is in. Pass one from "
@@ -113,7 +150,11 @@ def find_engine(request: Request, group: Any, device: Any) -> tuple[Engine, torc
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device is not None and device.type not in ("cpu", accelerator and accelerator.type):
         raise ValueError(f"device={str(device)!r} is not available here. Pass None to use what this rank has.")
-    if group is None:
+    grid = None
+    if mesh is not None:
+        group, grid = meshes.arrange(mesh, parallel)
+        device = device or torch.device(mesh.device_type)
+    elif group is None:
         init()
         group = dist.group.WORLD
     if device is None:
@@ -123,4 +164,7 @@ def find_engine(request: Request, group: Any, device: Any) -> tuple[Engine, torc
         device = torch.device(device.type, torch.accelerator.current_device_index())
     engine = engine_for(group)
     engine.world.check_device(device)
-    return engine, torch.device("cpu") if device.type == "cpu" else device
+    placement = engine.placement(torch.device("cpu") if device.type == "cpu" else device, grid)
+    if mesh is not None:
+        placement.meshes[mesh.device_type] = mesh
+    return placement

@@ -17,7 +17,7 @@ from sharded.errors import ShardedError
 from sharded.layout import Selector
 from sharded.module import arguments
 from sharded.recompute import recompute as turn_on_recomputation
-from sharded.runtime.options import DEFAULT_TIMEOUT, check_timeout
+from sharded.runtime.options import DEFAULT_TIMEOUT, check_timeout, parse_bytes
 from sharded.tensor import Shard, Stray, interchange
 
 # The wrapper shares these with the module, so that torch finds the same tensors and children under the same names.
@@ -37,11 +37,14 @@ class ShardedModule(nn.Module):
         units: A selector of the modules whose weights are gathered together. None chooses them.
         ignore: A selector of parameters to leave whole and uncast. Their gradients are still averaged.
         process_group: None is the default group, which is made if need be.
+        mesh: A `DeviceMesh`, in place of `process_group`: 1-D, or with dimensions "replicate" and "shard".
         device: None is this rank's accelerator, or else the CPU.
         param_dtype: The type to compute in, or a function from a parameter's name to it. Shards keep their own.
         reduce_dtype: The type in which gradients are summed. None is at least float32.
         cast_inputs: Cast floating-point inputs to `param_dtype`.
         recompute: Recompute the activations of every unit (True), or of a selector's modules.
+        offload: Keep shards, gradients and optimizer state in host memory.
+        memory_budget: Bytes, or text such as "4GiB", of whole weights that stage 3 may keep for the backward.
         sync_buffers: Give all ranks rank zero's buffers before each training forward, as DDP does.
         static: A promise that all ranks run alike, which saves the meetings once the plans have settled.
         timeout: Seconds that a rank waits for the others before it raises `DesyncError`.
@@ -57,20 +60,25 @@ class ShardedModule(nn.Module):
         units: Selector | None = None,
         ignore: Selector | None = None,
         process_group: dist.ProcessGroup | None = None,
+        mesh: dist.DeviceMesh | None = None,
         device: torch.device | str | int | None = None,
         param_dtype: arguments.ParamDtype = None,
         reduce_dtype: torch.dtype | None = None,
         cast_inputs: bool = True,
         recompute: bool | Selector = False,
+        offload: bool = False,
+        memory_budget: int | str | None = None,
         sync_buffers: bool = True,
         static: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         arguments.require_float("reduce_dtype", reduce_dtype)
-        options = runtime.Options(stage, reduce_dtype, sync_buffers, static, timeout)
+        options = runtime.Options(
+            stage, reduce_dtype, sync_buffers, static, timeout, cast_inputs, offload, parse_bytes(memory_budget)
+        )
         request = arguments.make_request(module, options, units, ignore, param_dtype)
         recomputed = arguments.modules_to_recompute(request, recompute)
-        runtime.wrap(request, *arguments.find_engine(request, process_group, device))
+        runtime.wrap(request, arguments.find_placement(request, process_group, mesh, device))
         for inner in recomputed:
             turn_on_recomputation(inner)
         super().__init__()
@@ -82,14 +90,18 @@ class ShardedModule(nn.Module):
             return self.module(*args, **kwargs)
 
     @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backwards in this context add up whole gradients on each rank. The next one outside it reduces them."""
-        state = _state(self)
-        before, state.syncing = state.syncing, False
+    def no_sync(self, replicas_only: bool = False) -> Iterator[None]:
+        """Backwards in this context add up whole gradients on each rank. The next one outside it reduces them.
+
+        With `replicas_only`, gradients are reduced to shards as usual, and only the sum over a mesh's replicas waits.
+        """
+        state, switch = _state(self), "syncing_replicas" if replicas_only else "syncing"
+        before = getattr(state, switch)
+        setattr(state, switch, False)
         try:
             yield
         finally:
-            state.syncing = before
+            setattr(state, switch, before)
 
     @contextlib.contextmanager
     def join(self, timeout: float | None = None) -> Iterator[None]:
@@ -201,12 +213,12 @@ def _unwinding(state: runtime.Model) -> Iterator[None]:
 
 
 def _forwarded(wrapper: ShardedModule, method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method such as `generate`, which calls the model many times. At stage 2 it gathers each unit only once."""
+    """A method such as `generate`, which calls the model many times. Units that may stay whole are gathered once."""
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         state = _state(wrapper)
-        with _unwinding(state), state.pinning(state.units if state.options.stage == 2 else []):
+        with _unwinding(state), state.pinning(state.units_to_keep()):
             return method(*args, **kwargs)
 
     return call

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
+from sharded.runtime.casting import CastInputs
 from sharded.tensor import ShardedParameter
 
 if TYPE_CHECKING:
@@ -153,9 +154,13 @@ def _install(module: nn.Module, model: Model) -> Table:
     return table
 
 
+def _is_ours(hook: object) -> bool:
+    return hook in (_enter, _leave) or isinstance(hook, CastInputs)
+
+
 def _uninstall(module: nn.Module) -> None:
     torch_internals.set_parameter_table(module, dict(torch_internals.parameter_table(module).items()))
-    torch_internals.remove_forward_hooks(module, (_enter, _leave))
+    torch_internals.remove_forward_hooks(module, _is_ours)
 
 
 def weightless_copy(module: nn.Module) -> nn.Module:
@@ -173,5 +178,5 @@ def weightless_copy(module: nn.Module) -> nn.Module:
         memo.update({id(v): v.detach().cpu() for v in vars(inner).values() if type(v) is Tensor and not v.is_leaf})
     duplicate = copy.deepcopy(next(module.modules()), memo)
     for inner in duplicate.modules():
-        torch_internals.remove_forward_hooks(inner, (_enter, _leave))
+        torch_internals.remove_forward_hooks(inner, _is_ours)
     return duplicate

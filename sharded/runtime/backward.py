@@ -51,8 +51,9 @@ class Backward:
         self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # Of every forward whose graph is alive.
         self._end: weakref.ref[_End] | None = None  # Set while a backward runs.
         self._involved: list[Ticket] = []
+        self._opened = False
         self._key: tuple[Any, ...] = ()
-        self._syncs = False
+        self._syncing: Model | None = None  # One of the models that this backward is going to reduce for.
         self._captured: set[int] | None = None  # Ids of the parameters that `torch.autograd.grad` is asked about.
 
     def in_progress(self) -> bool:
@@ -66,11 +67,11 @@ class Backward:
             self._end = weakref.ref(end)
             torch_internals.after_backward(end)
             due = {one: models for one in self.tickets if (models := one.due())}
-            self._involved = list(due)
+            self._involved, self._opened = list(due), False
             models = {model for models in due.values() for model in models}
             for model in list(self.engine.models.values()):
                 model.forget_wholes_if_lent()
-            self._syncs = any(model.syncing for model in models)
+            self._syncing = min((model for model in models if model.syncing), key=lambda m: m.id, default=None)
             # Backwards share a plan when they go back through the same forwards, with the same weights to train.
             forwards = sorted((one.model.id, one.name, bool(one.kept)) for one in due)[:MAX_FORWARDS_IN_KEY]
             self._key = tuple(forwards), tuple(sorted((model.id, model.syncing, model.trainable()) for model in models))
@@ -82,7 +83,8 @@ class Backward:
         current = self.engine.schedule.open
         if current is not None and (not reducing or current.kind.verb in BACKWARDS):
             return
-        verb = "backward" if reducing or self._syncs else "local backward"
+        verb = "backward" if reducing or self._syncing else "local backward"
+        self._opened |= verb == "backward"
         self.engine.open(Wish(verb, (model.id, *self._key)), model)
 
     def finish(self, failed: bool = False) -> None:
@@ -92,6 +94,9 @@ class Backward:
         self._involved = []
         if not self.passes.frames:
             self.passes.release_loose()
+        syncing, self._syncing = self._syncing, None
+        if failed and syncing is not None and self._captured is None and not self._opened:
+            self.open(syncing, reducing=True)  # The other ranks are in this backward, and must hear that it failed.
         current = self.engine.schedule.open
         if self._captured is None and current is not None and "backward" in current.kind.verb:
             self.engine.close(failed)
@@ -165,8 +170,11 @@ class Backward:
                 "reduce is not part of the graph. Ask only for the gradients of inputs, as a gradient penalty does."
             )
         for at, grad in grads.items():
+            spec = unit.params[at].spec
             if grad is not None and grad.is_sparse:
-                _check_dense(unit.params[at].spec.name, grad)
+                _check_dense(spec.name, grad)
+            if grad is not None and spec.part is not None and grad.shape != spec.cut.shape:
+                grads[at] = spec.part.take(grad)  # It was used whole, outside the model.
         if model.syncing or self._captured is not None:
             self.open(model, reducing=True)
             self.engine.reduce(model, unit, grads)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def write_back(unit: Unit, binding: Binding) -> None:
-    whole, tensors = binding.whole, binding.tensors
+    whole, tensors = binding.whole, binding.plain
     if not whole.tensors:
         return
     suspects = [at for at in whole.copies if not torch_internals.is_unwritten(tensors[at])]
@@ -34,14 +34,17 @@ def write_back(unit: Unit, binding: Binding) -> None:
 
 def _write_back_one(unit: Unit, binding: Binding, at: int) -> bool:
     """Returns whether the tensor was given other memory, by `.data = ...`."""
-    model, whole, tensor, param = binding.model, binding.whole, binding.tensors[at].detach(), unit.params[at]
+    model, whole, tensor, param = binding.model, binding.whole, binding.plain[at].detach(), unit.params[at]
     if tuple(tensor.shape) != param.spec.cut.shape:
         raise ShardedError(f"The forward changed the shape of {param.spec.name}. Pass that parameter in ignore=.")
     replaced = tensor.untyped_storage() is not whole.tensors[at].untyped_storage() or at in whole.aliases
     version = torch_internals.version_of(whole.tensors[at])
     certain = replaced or version != whole.versions[at]
     whole.versions[at] = version
-    rows, before = param.spec.take(tensor).to(param.local.device), param.local.to(tensor.dtype)
+    rows, before = (
+        param.spec.cut.take(tensor, model.placement.rank).to(param.local.device),
+        param.local.to(tensor.dtype),
+    )
     # A kernel that only took a pointer looks like an edit through `.data`. Telling them apart would wait for a GPU.
     on_host = tensor.is_cpu
     changed = not torch.equal(rows, before) if on_host else True

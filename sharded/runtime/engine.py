@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from sharded import errors, torch_internals
-from sharded.comm import Fault, Late, Transfer, World
+from sharded.comm import Fault, Grid, Late, Transfer, World
 from sharded.errors import DesyncError, ShardedError
-from sharded.runtime import edits, gradients, plain
+from sharded.runtime import edits, gradients, plain, replicas
 from sharded.runtime.gradients import Ledger
 from sharded.runtime.options import DEFAULT_TIMEOUT
 from sharded.runtime.passes import Passes
@@ -61,16 +61,16 @@ class Engine:
         self.delivering = False
         self.meetings, self.wait_seconds = 0, 0.0
         self._partners = [] if world.alone else partners(self.rank, self.size)
-        self._placements: dict[tuple[torch.device, tuple[int, ...]], Placement] = {}
+        self._placements: dict[tuple[torch.device, Grid], Placement] = {}
         self._held: dict[int, Model] = {}  # Models that this rank has told the others it can serve.
         self._facts: Ballot = {}
         self._static = False  # Whether the open pass was promised to be the same on all ranks.
 
-    def placement(self, device: torch.device, holders: tuple[int, ...] | None = None) -> Placement:
-        holders = holders or tuple(range(self.size))
-        if (device, holders) not in self._placements:
-            self._placements[device, holders] = Placement(self, device, holders)
-        return self._placements[device, holders]
+    def placement(self, device: torch.device, grid: Grid | None = None) -> Placement:
+        grid = grid or Grid.flat(self.rank, self.size)
+        if (device, grid) not in self._placements:
+            self._placements[device, grid] = Placement(self, device, grid)
+        return self._placements[device, grid]
 
     def totals(self, placement: Placement) -> tuple[int, int, float, int]:
         """Meetings, plan misses, seconds of waiting, and gathers by operators, so far."""
@@ -146,13 +146,24 @@ class Engine:
         outer, self.delivering = self.delivering, True
         try:
             with torch.no_grad():
-                if ledger.capturing:
-                    return list(ledger.results(tally))
-                for number in sorted(statement[1] for statement in tally if statement[0] == "ignored"):
-                    plain.average_ignored(models[number], tally["ignored", number])
-                ledger.deliver(tally)
+                return self._deliver(ledger, tally, models)
         finally:
             self.delivering = outer
+
+    def _deliver(self, ledger: Ledger, tally: Ballot, models: dict[int, Model]) -> list[tuple[ShardedParameter, Shard]]:
+        replicated = [model for _, model in sorted(models.items()) if len(model.placement.grid.replicas) > 1]
+        putting_off = [model for model in replicated if ("put off", model.id) in tally]
+        for model in replicated:
+            got, owed = tally.get(("got", model.id), 0), tally.get(("owed", model.id), 0)
+            if got or owed:
+                replicas.average(model, ledger.aside.get(model, {}), got, owed, model not in putting_off)
+        if ledger.capturing:
+            return list(ledger.results(tally))
+        for number in sorted(statement[1] for statement in tally if statement[0] == "ignored"):
+            plain.average_ignored(models[number], tally["ignored", number])
+        ledger.deliver(tally)
+        for model in putting_off:
+            replicas.mark_put_off(model, tally.get(("got", model.id), 0))
         return []
 
     def _finish_backward(self, ledger: Ledger, failed: bool) -> None:
@@ -167,6 +178,10 @@ class Engine:
                 self.reduce(model, unit, dict.fromkeys(due))
             bits = sum(1 << i for i, p in enumerate(model.ignored) if model.unaveraged >> i & 1 and p.grad is not None)
             model.unaveraged = 0
+            if not model.syncing_replicas:
+                self.note(("put off", model.id))
+            if owed := replicas.put_off_bits(model):
+                self._facts["owed", model.id] = owed
             if bits:
                 self._facts["ignored", model.id] = bits
         self._facts.update(ledger.facts())
@@ -356,4 +371,4 @@ class Engine:
 
 
 def _is_ranks(statement: tuple[Any, ...]) -> bool:
-    return statement[0] not in ("used", "got", "ignored")
+    return statement[0] not in ("used", "got", "owed", "ignored")

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # For loops that have turned `__torch_function__` off.
 requires_grad: Callable[[Tensor], bool] = torch_internals.TensorBase.requires_grad.__get__
 grad_of: Callable[[Tensor], Any] = torch_internals.TensorBase.grad.__get__
+# In the place of a gradient's unreduced sum: its rows are reduced, but not yet averaged among the replicas.
+PUT_OFF = torch.zeros((), device="meta")
 
 
 def intercept(model: Model) -> list[RemovableHandle]:
@@ -63,7 +65,8 @@ def accumulate(model: Model, index: int, whole: Tensor, dtype: torch.dtype) -> N
     if param.grad is None:
         param.grad = zeros_like(param)
     cell = param.grad.cell
-    cell.unreduced = whole.to(dtype, copy=True) if cell.unreduced is None else cell.unreduced.add_(whole)
+    fresh = cell.unreduced is None or cell.unreduced is PUT_OFF
+    cell.unreduced = whole.to(dtype, copy=True) if fresh else cell.unreduced.add_(whole)
     model.unreduced[index] = weakref.ref(cell)
 
 
@@ -72,10 +75,11 @@ def with_unreduced(model: Model, index: int, whole: Tensor | None) -> Tensor | N
     reference, grad = model.unreduced.pop(index, None), model.params[index].grad
     if reference is None or grad is None or grad.cell is not reference():
         return whole
-    total, grad.cell.unreduced = grad.cell.unreduced, None
-    if total is None:
+    total = grad.cell.unreduced
+    grad.cell.unreduced = PUT_OFF if total is not None and index in model.put_off else None
+    if total is None or total is PUT_OFF:
         # It was zeroed, but the other ranks must learn that this gradient is not None.
-        return grad.local.new_zeros(()).expand(grad.shape) if whole is None else whole
+        return grad.local.new_zeros(()).expand(grad.spec.cut.shape) if whole is None else whole
     return total if whole is None else total.add_(whole)  # type: ignore[no-any-return]
 
 
@@ -98,15 +102,17 @@ class Ledger:
 
     def add(self, model: Model, indices: Sequence[int], reduced: Sequence[Tensor]) -> None:
         aside = self.aside.setdefault(model, {})
+        replicated = len(model.placement.grid.replicas) > 1
         with torch_internals.without_torch_function():
             for index, rows in zip(indices, reduced, strict=True):
                 param = model.params[index]
                 grad = grad_of(param)
-                if rows.dtype != param.local.dtype or rows.device != param.local.device:
+                # Replicas still have to sum these, which they do on the device and in the reduce's type.
+                if not replicated and (rows.dtype != param.local.dtype or rows.device != param.local.device):
                     rows = rows.to(param.local.device, param.local.dtype)
                 if index in aside:
                     aside[index].add_(rows)
-                elif grad is None or self.capturing or any(param.gradient_hooks):
+                elif grad is None or replicated or self.capturing or any(param.gradient_hooks):
                     aside[index] = rows
                 else:
                     grad.local.add_(rows)
@@ -120,7 +126,7 @@ class Ledger:
             got, aside = tally.get(("got", model.id), 0), self.aside[model]
             for index in sorted(aside, reverse=True):
                 param = model.params[index]
-                grad = Shard(aside.pop(index), param.spec)
+                grad = Shard(aside.pop(index).to(param.local.device, param.local.dtype), param.spec)
                 if got >> index & 1:
                     for hook in list(param.gradient_hooks[0].values()):
                         changed = hook(grad)

@@ -6,6 +6,7 @@ forwards and recomputation need no counting.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,12 +20,14 @@ from sharded.runtime.unit import Unit, Whole
 if TYPE_CHECKING:
     from sharded.runtime.model import Model
 
+_NUMBERS = itertools.count()
+
 
 class Ticket:
     """What one forward leaves for its backward. Only its graph holds it."""
 
     def __init__(self, model: Model, name: str) -> None:
-        self.model, self.name = model, name
+        self.model, self.name, self.number = model, name, next(_NUMBERS)
         self.nodes: list[weakref.ref[Any]] = []
         self.kept: dict[int, Whole] = {}  # By the id of the node, or of the unit, that they are kept for.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import weakref
 import zlib
 from collections import Counter
@@ -50,6 +52,8 @@ class Blueprint:
     compute_types: list[torch.dtype | None]  # For each parameter; None is the shard's own.
     ignored: dict[str, nn.Parameter]
     tree: Tree
+    # For each parameter that was a `DTensor`, by position: its mesh and placements.
+    parallel: dict[int, tuple[Any, Any]]
 
 
 class Model:
@@ -74,7 +78,10 @@ class Model:
         self.syncing = True  # False inside `no_sync`.
         self.unreduced: dict[int, weakref.ref[Any]] = {}  # The cells of gradients that `no_sync` has added to.
         self.unaveraged = 0  # The ignored parameters with a gradient of this rank's own, as bits.
+        self.syncing_replicas = True
+        self.put_off: set[int] = set()  # Parameters whose gradient awaits the replicas' sum.
         self.buffers_due = False
+        self.offloaded = False  # Inside `sharded.offloaded`.
         self.counts = Counts()
         self.baseline = self.engine.totals(placement)
         # Enough for the buffers of a running unit, the next one, and a reduce, to be used again.
@@ -109,6 +116,23 @@ class Model:
         if op == "reduce" and own.is_floating_point:
             return self.options.reduce_dtype or torch.promote_types(own, torch.float32)
         return own
+
+    def as_used(self, index: int, whole: Tensor) -> Tensor:
+        """A gathered parameter as the model's code expects it: a `DTensor`, if it was one."""
+        if index not in self.blueprint.parallel:
+            return whole
+        from torch.distributed.tensor import DTensor
+
+        spec = self.params[index].spec
+        return DTensor.from_local(
+            whole, *self.blueprint.parallel[index], shape=torch.Size(spec.shape), stride=spec.strides
+        )
+
+    def units_to_keep(self) -> list[Unit]:
+        """Those that may stay whole through a method that calls the model many times."""
+        room = math.inf if self.options.stage == 2 else self.options.memory_budget or 0
+        sizes = itertools.accumulate(self.entry("gather", unit).size for unit in self.units)
+        return [unit for unit, total in zip(self.units, sizes, strict=True) if total <= room]
 
     def trainable(self) -> int:
         """A fingerprint of which parameters require gradients."""
@@ -166,6 +190,8 @@ class Model:
         if self.was_read:
             self.engine.together("write", self.id, static=self.options.static)
             self.was_read = False
+        if self.options.offload:
+            self.placement.finish_reading()
         self.writes += count
         self.forget_wholes()
 

@@ -19,9 +19,20 @@ if TYPE_CHECKING:
 _FITTED: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
+def note_replaced(param: Tensor, name: str) -> None:
+    """`param` is no longer part of its model, so an optimizer that holds it would train nothing."""
+    vars(param)["sharded_replaced"] = name
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     shards = [param for param in params if type(param) is ShardedParameter]
+    for param in params if len(shards) < len(params) else ():
+        if name := vars(param).get("sharded_replaced"):
+            raise ShardedError(
+                f"This optimizer holds {name} as it was before wrapping. A tensor-parallel parameter is replaced when "
+                "it is sharded, so make the optimizer after ShardedModule."
+            )
     if not shards and optimizer not in _FITTED:
         return
     owners: Any = {reference() for reference in {param.cell.owner for param in shards} if reference is not None}
@@ -45,10 +56,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _require_reduced(model: Model, params: list[Tensor]) -> None:
-    if not model.unreduced and not model.unaveraged:
+    if not model.unreduced and not model.put_off and not model.unaveraged:
         return
     held = set(map(id, params))
-    for index in model.unreduced:
+    for index in (*model.unreduced, *model.put_off):
         if id(param := model.params[index]) in held and param.grad is not None:
             param.grad.require_reduced("optimizer.step()")
     for index, (name, param) in enumerate(model.blueprint.ignored.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,9 @@ class Options:
     sync_buffers: bool = True
     static: bool = False
     timeout: float = DEFAULT_TIMEOUT
+    cast_inputs: bool = True
+    offload: bool = False
+    memory_budget: int | None = None
 
     def __post_init__(self) -> None:
         if type(self.stage) is not int or self.stage not in (2, 3):
@@ -23,8 +27,12 @@ class Options:
                 f"stage={self.stage!r} is unknown. Pass stage=3 to release weights after each use, "
                 "or stage=2 to keep them whole from forward to backward."
             )
+        if self.stage == 2 and self.memory_budget is not None:
+            raise ValueError(
+                "memory_budget= is for stage 3, since stage 2 keeps every unit whole. Pass only one of them."
+            )
         check_timeout(self.timeout)
-        for name in ("sync_buffers", "static"):
+        for name in ("sync_buffers", "static", "cast_inputs", "offload"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not a switch. Pass True or False.")
 
@@ -32,3 +40,14 @@ class Options:
 def check_timeout(timeout: object) -> None:
     if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout <= 10**8:
         raise ValueError(f"timeout={timeout!r} will not do. Pass a number of seconds above 0, and at most 1e8.")
+
+
+def parse_bytes(size: int | str | None) -> int | None:
+    """A number of bytes, or text such as "4GiB" or "1.5 GB"."""
+    if size is None or (type(size) is int and size >= 0):
+        return size
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    if match is None or isinstance(size, bool):
+        raise ValueError(f'memory_budget={size!r} is not a size. Pass a number of bytes, or text such as "4GiB".')
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

@@ -6,7 +6,7 @@ A whole lives for as long as one of these holds it:
 
     a running call of its unit   until the call returns
     the window                   until it goes unused from one gather to the next, or the pass ends
-    a forward's ticket           until its backward: every unit at stage 2, and the last one at stage 3
+    a forward's ticket           until its backward: all units at stage 2; the last, or as many as the budget fits, at 3
     `gathered`                   until the context ends
 """
 
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded import torch_internals
+from sharded.errors import ShardedError
 from sharded.runtime import edits, graph, saved
 from sharded.runtime.backward import Backward
 from sharded.runtime.graph import Ticket
@@ -82,6 +83,8 @@ class Passes:
         recomputing = self.backward.in_progress()
         if recomputing:
             self.backward.join()
+        elif model.offloaded:
+            raise ShardedError("The model cannot run inside sharded.offloaded(). Call it after that context has ended.")
         elif outermost or not table.name:
             self.backward.abandon()
             model.tree.refresh(model)
@@ -142,7 +145,7 @@ class Passes:
             self.release_loose()
         finally:
             # The last unit of a forward is the first of its backward.
-            if forward.latest is not None and forward.kind[2]:
+            if forward.latest is not None:
                 forward.ticket.kept.setdefault(*forward.latest)
             if self.engine.schedule.open is not None:
                 self.engine.close()
@@ -247,15 +250,30 @@ class Passes:
         for at, param in enumerate(unit.params):
             if attributes := param.user_attributes():
                 vars(tensors[at]).update(attributes)
-        if forward is not None:
-            key = id(unit if node is None else node)
-            if model.options.stage == 3:
-                forward.latest = key, whole
-            elif forward.kind[2]:
-                forward.ticket.kept[key] = whole
+        if forward is not None and forward.kind[2]:
+            self._keep_for_backward(forward, model, id(unit if node is None else node), whole)
         self._unbind(unit)
-        unit.binding = Binding(model, whole, list(tensors.values()), differentiable, before.frames if before else 0)
+        plain = list(tensors.values())
+        used = list(map(model.as_used, unit.members, plain)) if model.blueprint.parallel else plain
+        unit.binding = Binding(model, whole, plain, used, differentiable, before.frames if before else 0)
         return unit.binding
+
+    def _keep_for_backward(self, forward: Forward, model: Model, key: int, whole: Whole) -> None:
+        budget = model.options.memory_budget
+        if model.options.stage == 3 and budget is None:
+            forward.latest = key, whole
+            return
+        forward.ticket.kept[key] = whole
+        if budget is not None:
+            # The oldest go first, since the backward comes to them last.
+            tickets = sorted(self.backward.tickets, key=lambda ticket: ticket.number)
+            kept = [
+                (ticket, key, one) for ticket in tickets for key, one in ticket.kept.items() if one.model == model.id
+            ]
+            for ticket, key, one in reversed(kept):
+                budget -= one.size
+                if budget < 0:
+                    del ticket.kept[key]
 
     # Releasing them
 

@@ -20,31 +20,36 @@ if TYPE_CHECKING:
     from sharded.runtime.model import Model
 
 
-def broadcast(engine: Engine, device: torch.device, tensors: Sequence[Tensor]) -> None:
-    """Give `tensors` rank zero's values."""
-    _in_place(engine, device, tensors, None)
+Members = tuple[int, ...] | None  # Ranks of the world; None is all of them.
 
 
-def all_reduce(engine: Engine, device: torch.device, tensors: Sequence[Tensor], op: Any = dist.ReduceOp.SUM) -> None:
-    _in_place(engine, device, tensors, op)
+def broadcast(engine: Engine, device: torch.device, tensors: Sequence[Tensor], members: Members = None) -> None:
+    """Give `tensors` the values of the first of `members`."""
+    _in_place(engine, device, tensors, None, members)
 
 
-def average(engine: Engine, device: torch.device, tensors: Sequence[Tensor]) -> None:
+def all_reduce(
+    engine: Engine, device: torch.device, tensors: Sequence[Tensor], op: Any, members: Members = None
+) -> None:
+    _in_place(engine, device, tensors, op, members)
+
+
+def average(engine: Engine, device: torch.device, tensors: Sequence[Tensor], members: Members = None) -> None:
     for tensor in tensors:
-        tensor.data.div_(engine.size)
-    all_reduce(engine, device, tensors)
+        tensor.data.div_(engine.size if members is None else len(members))
+    all_reduce(engine, device, tensors, dist.ReduceOp.SUM, members)
 
 
-def _in_place(engine: Engine, device: torch.device, tensors: Sequence[Tensor], op: Any) -> None:
-    if engine.size == 1:
+def _in_place(engine: Engine, device: torch.device, tensors: Sequence[Tensor], op: Any, members: Members) -> None:
+    transport = engine.world.transport(device, engine.timeout, members)
+    if transport.size == 1:
         return
-    transport = engine.world.transport(device, engine.timeout)
     with torch_internals.Offstage():
         for bundle in in_bundles([tensor for tensor in tensors if tensor.numel()]):
             flat = torch.cat([tensor.reshape(-1).to(device) for tensor in bundle])
             works = transport.broadcast(flat) if op is None else transport.all_reduce(flat, op)
             engine.wait(Transfer(transport, works, list))
-            if op is None and engine.rank == 0:
+            if op is None and transport.rank == 0:
                 continue
             for tensor, part in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
                 # Through `.data`: an earlier forward may have saved a buffer, and its backward must still run.

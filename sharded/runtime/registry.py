@@ -12,7 +12,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from sharded.comm import Fault, World
+from sharded.comm import Fault, Grid, World
 from sharded.errors import ShardedError
 from sharded.runtime.engine import Engine
 from sharded.tensor import Placement, pickling
@@ -44,11 +44,11 @@ def default_engine() -> Engine:
 
 
 def _find_home(home: pickling.Home) -> Placement | str:
-    rank, ranks, holders, device = home
+    rank, ranks, grid, device = home
     here = default_engine()
     for engine in (here, *_ENGINES.values()):
         if (engine.rank, engine.world.ranks) == (rank, tuple(ranks)) and engine.broken is None:
-            return engine.placement(torch.device(device), tuple(holders))
+            return engine.placement(torch.device(device), Grid(*map(tuple, grid)))
     if len(ranks) == 1:
         return _ALONE.placement(torch.device(device))
     if here is _ALONE:

@@ -15,6 +15,7 @@ from torch import Tensor
 from sharded import torch_internals
 from sharded.runtime.graph import Ticket
 from sharded.runtime.unit import Source, mark_source, source_of
+from sharded.tensor.interchange import is_dtensor
 from sharded.torch_internals import version_of
 
 if TYPE_CHECKING:
@@ -32,8 +33,16 @@ class Reference(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[Any, Any, Any]  # Size, strides and offset.
     ticket: Ticket | None
+    parallel: Any = None  # If it was saved as a `DTensor`: its class, mesh, placements, shape and strides.
 
     def restore(self) -> Tensor:
+        if self.parallel is None:
+            return self._restore_plain()
+        kind, mesh, placements, shape, strides = self.parallel
+        with torch.no_grad():
+            return kind.from_local(self._restore_plain(), mesh, placements, shape=shape, stride=strides)  # type: ignore[no-any-return]
+
+    def _restore_plain(self) -> Tensor:
         model, source = self.model, self.source
         param = model.params[source.index]
         if param.cell.version != self.version:
@@ -54,6 +63,8 @@ class Saver(torch.autograd.graph.saved_tensors_hooks):
         outer_pack, outer_unpack = outer or (_keep, _check)
 
         def pack(tensor: Tensor) -> Any:
+            if type(tensor) not in _PLAIN and is_dtensor(tensor):
+                return _refer_to_part(tensor, ticket) or (outer_pack(tensor),)
             plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
             return (plain and _refer_to(tensor, ticket)) or (outer_pack(tensor),)
 
@@ -100,12 +111,26 @@ def _check(saved: tuple[Tensor, int]) -> Tensor:
 
 def _refer_to(tensor: Tensor, ticket: Ticket | None) -> Reference | None:
     source = source_of(tensor) or _source_of_cast(tensor)
-    if source is None or (model := source.model()) is None:
-        return None
-    if source.stamp != model.stamp or source.version != version_of(tensor) or tensor.is_conj() or tensor.is_neg():
+    return None if source is None or source.version != version_of(tensor) else _reference(tensor, source, ticket)
+
+
+def _reference(tensor: Tensor, source: Source, ticket: Ticket | None) -> Reference | None:
+    model = source.model()
+    if model is None or source.stamp != model.stamp or tensor.is_conj() or tensor.is_neg():
         return None
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
     return Reference(model, source, model.params[source.index].cell.version, tensor.dtype, geometry, ticket)
+
+
+def _refer_to_part(tensor: Any, ticket: Ticket | None) -> Reference | None:
+    with torch.no_grad():
+        local = tensor.to_local()
+    source = source_of(local) if type(local) in _PLAIN else None
+    # A `DTensor` takes views below autograd, so its local tensor has a count of edits of its own.
+    reference = source and _reference(local, source, ticket)
+    return reference and reference._replace(
+        parallel=(type(tensor), tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
+    )
 
 
 def _source_of_cast(tensor: Tensor) -> Source | None:

@@ -45,7 +45,8 @@ class Traffic:
     def start(self, model: Model, keys: Sequence[Key]) -> None:
         """Issue gathers, or reduces, of one model as one transfer."""
         op = keys[0].entry.op
-        items, tensors, indices, spans = [], [], [], {}
+        items, indices, spans = [], [], {}
+        tensors: list[Any] = []
         for key in keys:
             unit = model.units[key.entry.unit]
             positions, travelling = unit.positions(key.entry.mask), model.items(op, unit)
@@ -64,7 +65,10 @@ class Traffic:
         exchange = model.placement.exchange
         exchange.pool.spare_bytes = max(exchange.pool.spare_bytes, model.spare_bytes)
         with _profiled("", model, keys):
-            transfer = (exchange.reduce if op == "reduce" else exchange.gather)(tensors, items)  # type: ignore[arg-type]
+            if op == "fetch":
+                transfer = model.placement.start_gather(tensors, [model.params[index].spec for index in indices])
+            else:
+                transfer = (exchange.reduce if op == "reduce" else exchange.gather)(tensors, items)
         batch = _Batch(transfer, model, keys, spans, indices)
         if op != "reduce":
             model.was_read = True

@@ -72,7 +72,7 @@ class Whole:
     """A unit's gathered weights. Dropping the last reference releases them."""
 
     def __init__(self, model: Model, unit: Unit, tensors: list[Tensor]) -> None:
-        self.tensors = tensors
+        self.tensors, self.model, self.size = tensors, model.id, model.entry("gather", unit).size
         self.versions = [torch_internals.version_of(tensor) for tensor in tensors]
         reference = weakref.ref(model)
         for index, tensor, version in zip(unit.members, tensors, self.versions, strict=True):
@@ -96,7 +96,8 @@ class Binding:
 
     model: Model
     whole: Whole
-    tensors: list[Tensor]
+    plain: list[Tensor]  # The wholes, connected to the graph.
+    tensors: list[Tensor]  # The same, as `DTensor`s where the parameters were.
     differentiable: bool
     frames: int = 0  # Running calls that hold it. With none, it was made for a read from outside the unit.
     installed: bool = False

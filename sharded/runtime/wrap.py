@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,14 @@ from sharded import torch_internals
 from sharded.comm import in_bundles
 from sharded.comm.world import hash_of
 from sharded.errors import DesyncError
-from sharded.layout import Cut, UnitLayout
-from sharded.runtime import attach, plain
+from sharded.layout import Cut, Part, UnitLayout
+from sharded.runtime import attach, casting, optimizers, plain
 from sharded.runtime.engine import Engine
 from sharded.runtime.model import Blueprint, Model
 from sharded.runtime.options import Options
 from sharded.schedule import name_ranks
-from sharded.tensor import Placement, ShardedParameter, Spec, restore_parameter, shard_parameter
+from sharded.tensor import Placement, ShardedParameter, Spec, Traits, restore_parameter, shard_parameter
+from sharded.tensor.interchange import is_dtensor
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Request:
     ignored: dict[str, nn.Parameter]
     layouts: list[UnitLayout]
     compute_types: list[torch.dtype | None]
+    input_types: dict[str, torch.dtype]  # By parameter: what the inputs of its layer are cast to.
 
 
 def engine_of(module: nn.Module) -> Engine | None:
@@ -40,28 +42,33 @@ def engine_of(module: nn.Module) -> Engine | None:
     return None if model is None else model.engine
 
 
-def wrap(request: Request, engine: Engine, device: torch.device) -> Model:
+def wrap(request: Request, placement: Placement) -> Model:
     """Shard the parameters in place, with rank zero's values. All ranks call this."""
-    module, options = request.module, request.options
+    module, options, device = request.module, request.options, placement.device
+    engine: Engine = placement.referee  # type: ignore[assignment]
     engine.timeout = options.timeout
     engine.together("wrap")
     lineage = _require_same_model(engine, _outline(request))
-    placement = engine.placement(device)
-    _ = placement.exchange  # All ranks are here, so this is the time to connect.
+    # All ranks are here, so this is the time to connect.
+    for members in (None, *placement.grid):
+        engine.world.transport(device, engine.timeout, members)
 
+    parallel = {at: (p.device_mesh, p.placements) for at, p in enumerate(request.params.values()) if is_dtensor(p)}  # type: ignore[attr-defined]
     params = _shard_all(request, engine, placement)
     _move_whole_tensors(module, list(request.ignored.values()), device)
     whole = [*module.buffers(), *request.ignored.values()]
     plain.broadcast(engine, device, [t for t in whole if type(t) in (Tensor, nn.Parameter) and plain.is_dense(t)])
 
     tree = attach.Tree(module)
-    blueprint = Blueprint(options, params, request.layouts, request.compute_types, request.ignored, tree)
+    blueprint = Blueprint(options, params, request.layouts, request.compute_types, request.ignored, tree, parallel)
     engine.wrapped += 1
     model = Model(blueprint, placement, engine.wrapped, lineage)
     tree.attach(model)
     for number, layout in enumerate(request.layouts):
         table: Any = attach.table_of(module.get_submodule(layout.anchor))
         table.units += (number,)
+    by_name = dict(zip(request.params, params, strict=True))
+    casting.cast_inputs(module, {id(by_name[name]): kind for name, kind in request.input_types.items()})
     for unit in model.units:
         for rnn in unit.rnns:
             torch_internals.refresh_rnn_weights(rnn(), torch_internals.parameter_table(rnn()))
@@ -70,16 +77,42 @@ def wrap(request: Request, engine: Engine, device: torch.device) -> Model:
 
 def _shard_all(request: Request, engine: Engine, placement: Placement) -> list[ShardedParameter]:
     """A bundle at a time, so that each whole is freed as soon as it has been cut."""
+    home = torch.device("cpu") if request.options.offload else placement.device
     names = {id(param): name for name, param in request.params.items()}
-    params: Any = list(request.params.values())
-    for bundle in in_bundles(params):
+    shards: dict[int, ShardedParameter] = {}
+    for bundle in in_bundles([param for param in request.params.values() if not is_dtensor(param)]):
         grads = {id(param): param.grad for param in bundle if param.grad is not None}
         plain.broadcast(engine, placement.device, bundle)
         plain.average(engine, placement.device, list(grads.values()))
         for param in bundle:
-            spec = Spec(placement, Cut.of(param, placement.size), names[id(param)], request.options.static)
-            shard_parameter(param, spec.copy_rows(param, placement.device), spec).grad = grads.get(id(param))  # type: ignore[arg-type]
-    return params  # type: ignore[no-any-return]
+            spec = Spec(placement, Cut.of(param, placement.size), Traits(names[id(param)], request.options.static))
+            shards[id(param)] = shard_parameter(param, spec.copy_rows(param, home), spec)  # type: ignore[arg-type]
+            param.grad = grads.get(id(param))
+    for name, param in request.params.items():
+        if is_dtensor(param):
+            shards[id(param)] = _shard_part(param, Traits(name, request.options.static), placement, home)
+    _replace(request.module, shards)
+    return [shards[id(param)] for param in request.params.values()]
+
+
+def _shard_part(param: Any, traits: Traits, placement: Placement, home: torch.device) -> ShardedParameter:
+    """Cut a tensor-parallel parameter further. A `DTensor` cannot change its class, so this makes a new parameter."""
+    engine: Any = placement.referee
+    mesh, (how,) = param.device_mesh, param.placements
+    local = param.detach().to_local().contiguous()
+    part = Part(tuple(param.shape), how.dim, mesh.get_local_rank(), mesh.size()) if how.is_shard() else None
+    for members in (placement.holders, placement.grid.replicas) if part else (None,):
+        plain.broadcast(engine, placement.device, [local], members)
+    spec = Spec(placement, Cut(tuple(local.shape), placement.size), traits._replace(part=part))
+    shard = ShardedParameter(spec.own(spec.cut.take(local, placement.rank), home), spec, param.requires_grad)
+    optimizers.note_replaced(param, traits.name)
+    return shard
+
+
+def _replace(module: nn.Module, params: Mapping[int, Any]) -> None:
+    for owner in module.modules():
+        table = torch_internals.parameter_table(owner)
+        table.update({key: params[id(param)] for key, param in table.items() if id(param) in params})
 
 
 def _move_whole_tensors(module: nn.Module, ignored: Sequence[nn.Parameter], device: torch.device) -> None:
@@ -97,7 +130,7 @@ def _outline(request: Request) -> dict[str, str]:
     """What must be the same on all ranks."""
 
     def describe(tensor: Tensor) -> str:
-        form = ", channels last" * Cut.of(tensor, 1).channels_last
+        form = f", {tensor.placements}" if is_dtensor(tensor) else ", channels last" * Cut.of(tensor, 1).channels_last  # type: ignore[attr-defined]
         return f"{list(tensor.shape)} {tensor.dtype}{form}"
 
     outline = {name: describe(buffer) for name, buffer in request.module.named_buffers()}
@@ -137,14 +170,24 @@ def unwrap(model: Model) -> None:
     model.forget_wholes()
     for handle in model.hook_handles:
         handle.remove()
-    for param in model.params:
-        cut, grad = param.spec.cut, param.grad
-        whole = model.placement.gather(param.local, cut)
-        whole_grad = None if grad is None else model.placement.gather(grad.local, cut)
-        param.cell.owner = None
+    parallel = {}
+    for index, param in enumerate(model.params):
+        spec, grad = param.spec, param.grad
         # Clones, since a gathered buffer may have padding, and belongs to the pool.
-        restore_parameter(param, whole.clone())
-        param.grad = None if whole_grad is None else whole_grad.clone()
+        whole, *whole_grad = [
+            model.placement.gather(one.local, spec).clone() for one in (param, grad) if one is not None
+        ]
+        param.cell.owner = None
+        if index in model.blueprint.parallel:
+            whole, *whole_grad = [
+                model.as_used(index, spec.part.take(t).clone() if spec.part else t) for t in (whole, *whole_grad)
+            ]
+            param = parallel[id(model.params[index])] = nn.Parameter(whole, param.requires_grad)  # type: ignore[assignment]
+        else:
+            restore_parameter(param, whole.to(model.placement.device))
+        param.grad = whole_grad[0].to(param.device) if whole_grad else None
+    for _, module in model.tree.alive() if parallel else ():
+        _replace(module, parallel)
     model.tree.detach()
     del model.engine.models[model.id]
     model.problem = (

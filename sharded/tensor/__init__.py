@@ -3,7 +3,7 @@
 from sharded.tensor import rules  # noqa: F401  (gives the types their operators)
 from sharded.tensor.parameter import ShardedParameter, restore_parameter, shard_parameter
 from sharded.tensor.pickling import Stray
-from sharded.tensor.placement import Placement, Spec
+from sharded.tensor.placement import Placement, Spec, Traits
 from sharded.tensor.shard import Shard, announce_write
 from sharded.tensor.view import ShardView
 
@@ -14,6 +14,7 @@ __all__ = [
     "ShardedParameter",
     "Spec",
     "Stray",
+    "Traits",
     "announce_write",
     "restore_parameter",
     "shard_parameter",

@@ -6,17 +6,14 @@ Those modules take a second to import, so they are imported on first use.
 from __future__ import annotations
 
 import sys
-import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sharded.errors import ShardedError
-from sharded.tensor.placement import Placement
 from sharded.tensor.shard import Shard
-
-_MESHES: weakref.WeakKeyDictionary[Placement, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def is_dtensor(value: object) -> bool:
@@ -25,38 +22,62 @@ def is_dtensor(value: object) -> bool:
 
 
 def to_dtensor(shard: Shard) -> Tensor:
-    """A `DTensor` on the shard's memory. Without a process group there are none, and the rows are the whole."""
-    placement, cut = shard.spec.placement, shard.spec.cut
-    group = placement.referee.world.group
-    if group is None:
-        return shard.to_local() if placement.size == 1 else shard.alias()
-    from torch.distributed import tensor as dtensor
-    from torch.distributed.device_mesh import DeviceMesh
+    """A `DTensor` on the shard's memory.
 
-    meshes, kind = _MESHES.setdefault(placement, {}), shard.local.device.type
-    if kind not in meshes:
-        meshes[kind] = DeviceMesh.from_group(group, kind)
-    how = dtensor.Shard(0) if cut.shape else dtensor.Replicate()
+    Without a process group there are none. Nor does a public placement describe rows of a tensor-parallel part, so
+    such a shard stays as it is; `torch.distributed.checkpoint` takes it all the same.
+    """
+    spec, placement = shard.spec, shard.spec.placement
+    group = placement.referee.world.group
+    if group is None and placement.size == 1:
+        return shard.to_local()
+    kind = shard.local.device.type
+    if group is None or spec.part is not None or (kind not in placement.meshes and placement.size != group.size()):
+        return shard.alias()
+    from torch.distributed import tensor as dtensor
+
+    if kind not in placement.meshes:
+        placement.meshes[kind] = dist.DeviceMesh.from_group(group, kind)
+    mesh = placement.meshes[kind]
     return dtensor.DTensor.from_local(
-        shard.to_local(), meshes[kind], [how], shape=torch.Size(cut.shape), stride=cut.strides
+        shard.to_local(), mesh, _placements(mesh, bool(spec.shape)), shape=torch.Size(spec.shape), stride=spec.strides
     )
+
+
+def _placements(mesh: Any, has_rows: bool = True) -> tuple[Any, ...]:
+    from torch.distributed import tensor as dtensor
+
+    names = mesh.mesh_dim_names if mesh.ndim > 1 else ["shard"]
+    return tuple(dtensor.Shard(0) if has_rows and name == "shard" else dtensor.Replicate() for name in names or ())
 
 
 def check_dtensor(value: Any, name: str, like: Shard) -> bool:
     """Whether `value` holds the same rows as `like`. Raises if it was pickled by another rank or job."""
-    from torch.distributed import tensor as dtensor
-
     mesh, placement = value.device_mesh, like.spec.placement
     world = placement.referee.world
     ranks, coordinate = mesh.mesh, mesh.get_coordinate()
     maker = None if coordinate is None else int(ranks[tuple(coordinate)])
-    if maker != world.ranks[world.rank] or ranks.numel() != world.size:
+    if (
+        maker != world.ranks[world.rank]
+        or not set(ranks.flatten().tolist()) <= set(world.ranks)
+        or _is_of_another_job(mesh)
+    ):
         raise ShardedError(
             f"{name} holds only the rows of rank {maker} of {ranks.numel()}, but this is rank {world.rank} of "
             f"{world.size}. Save with sharded.save, or torch.save(sharded.full_state_dict(model)), to load anywhere."
         )
     holders = [world.ranks[holder] for holder in placement.holders]
-    return tuple(value.placements) == (dtensor.Shard(0),) and ranks.tolist() == holders
+    if like.spec.part is not None or tuple(value.placements) != _placements(mesh):
+        return False
+    return bool((mesh["shard"].mesh if mesh.ndim > 1 else ranks).tolist() == holders)
+
+
+def _is_of_another_job(mesh: Any) -> bool:
+    """A mesh that was unpickled in a larger job has ranks that exist, but not a process group to match."""
+    try:
+        return any(mesh.get_group(dim).size() != mesh.size(dim) for dim in range(mesh.ndim))
+    except (RuntimeError, ValueError):
+        return True
 
 
 def from_dtensors(args: Any) -> Any:
@@ -77,8 +98,7 @@ def from_dtensors(args: Any) -> Any:
 def chunk_of(shard: Shard) -> Any:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-    offsets = [shard.rows.start if dim == 0 else 0 for dim in range(shard.local.dim())]
-    return ChunkStorageMetadata(torch.Size(offsets), shard.local.shape)
+    return ChunkStorageMetadata(torch.Size(shard.spec.offsets()), shard.local.shape)
 
 
 def write_item(name: str, shard: Shard) -> Any:
@@ -86,5 +106,5 @@ def write_item(name: str, shard: Shard) -> Any:
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
     chunk = chunk_of(shard)
-    data = TensorWriteData(chunk, TensorProperties.create_from_tensor(shard.local), torch.Size(shard.spec.cut.shape))
+    data = TensorWriteData(chunk, TensorProperties.create_from_tensor(shard.local), torch.Size(shard.spec.shape))
     return WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)

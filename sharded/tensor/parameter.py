@@ -23,7 +23,8 @@ _OWN_ATTRIBUTES = frozenset({"local", "spec", "cell", "gradient_hooks"})
 
 # Functions that do not compute with a parameter's values, and so are given the shard itself.
 _NO_VALUES = frozenset(
-    """__set__ __delete__ __len__ __hash__ __format__ __dir__ __bool__ __float__ __int__ __index__ __array__ item size dim
+    """__set__ __delete__ __len__ __hash__ __format__ __dir__ __bool__ __float__ __int__ __index__ __array__
+    item size dim
     ndimension numel nelement stride storage_offset element_size is_floating_point is_complex is_signed is_conj is_neg
     is_contiguous is_inference is_pinned is_shared is_set_to is_same_size get_device data_ptr untyped_storage storage
     _typed_storage _is_view _is_zerotensor has_names dim_order result_type detach detach_ requires_grad_ retain_grad
@@ -61,7 +62,7 @@ class ShardedParameter(Shard, nn.Parameter):
     gradient_hooks: tuple[OrderedDict[int, Any], OrderedDict[int, Any]]
 
     def __new__(cls, local: Tensor, spec: Spec, requires_grad: bool = True) -> ShardedParameter:
-        self = torch_internals.make_wrapper(cls, spec.cut.shape, spec.cut.strides, local, requires_grad=requires_grad)
+        self = torch_internals.make_wrapper(cls, spec.shape, spec.strides, local, requires_grad=requires_grad)
         self.local, self.spec, self.cell = local, spec, Cell()
         self.gradient_hooks = OrderedDict(), OrderedDict()
         return self
@@ -102,7 +103,9 @@ class ShardedParameter(Shard, nn.Parameter):
         return super().full_tensor()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        duplicate = memo[id(self)] = ShardedParameter(self.local.clone(), self.spec, self.requires_grad)
+        duplicate = memo[id(self)] = ShardedParameter(
+            self.spec.own(self.local, self.local.device), self.spec, self.requires_grad
+        )
         vars(duplicate).update(copy.deepcopy(self.user_attributes(), memo))
         return duplicate
 
@@ -153,8 +156,8 @@ def _call_on_wholes(func: Any, args: Any, kwargs: dict[str, Any], used: str) -> 
         found = param.owner()
         if found is None and followed:
             raise ShardedError(
-                f"{param.spec.name} is a shard whose model is gone or was not copied with it, so its gradient cannot be "
-                "averaged. Keep the wrapped model, or use the tensor under torch.no_grad()."
+                f"{param.spec.name} is a shard whose model is gone or was not copied with it, so its gradient cannot "
+                "be averaged. Keep the wrapped model, or use the tensor under torch.no_grad()."
             )
         if found is not None and (followed or found.is_running()):
             wholes[id(param)], owner = found.use(param.cell.index), found

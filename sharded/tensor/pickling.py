@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
-from sharded.layout import Cut
+from sharded.layout import Cut, Part
 from sharded.tensor.parameter import ShardedParameter
-from sharded.tensor.placement import Placement, Spec
+from sharded.tensor.placement import Placement, Spec, Traits
 from sharded.tensor.shard import Shard
 
-# A rank, the ranks of its world in the default group, those among them that hold rows, and the device.
-Home = tuple[int, tuple[int, ...], tuple[int, ...], str]
+# A rank, the ranks of its world in the default group, its grid, and the device.
+Home = tuple[int, tuple[int, ...], Any, str]
 
 
 class Homes:
@@ -27,7 +28,7 @@ class Homes:
 
 def home_of(placement: Placement) -> Home:
     world = placement.referee.world
-    return world.rank, world.ranks, placement.holders, str(placement.device)
+    return world.rank, world.ranks, tuple(placement.grid), str(placement.device)
 
 
 def explain_stray(what: str, home: Home, here: str) -> str:
@@ -67,15 +68,15 @@ def reduce(shard: Shard) -> Any:
     local, spec = shard.local, shard.spec
     if local.untyped_storage().nbytes() > local.numel() * local.element_size():
         local = local.clone()  # A view would bring all of its pack along.
-    layout = spec.cut.shape, spec.cut.channels_last, spec.name, spec.static
+    layout = spec.cut.shape, spec.cut.channels_last, spec.name, spec.static, spec.part and astuple(spec.part)
     if isinstance(shard, ShardedParameter):
         return rebuild, (local.detach(), layout, home_of(spec.placement), shard.requires_grad, shard.user_attributes())
     return rebuild, (local.detach(), layout, home_of(spec.placement), None, {})
 
 
 def rebuild(local: Tensor, layout: Any, home: Home, requires_grad: bool | None, attributes: dict[str, Any]) -> Tensor:
-    shape, channels_last, name, static = layout
-    cut = Cut(tuple(shape), len(home[2]), channels_last)
+    shape, channels_last, name, static, part = layout
+    cut = Cut(tuple(shape), len(home[2][0]), channels_last)
     placement = Homes.find(home)
     if isinstance(placement, str):
         stray = torch_internals.make_wrapper(Stray, cut.shape, cut.strides, local)
@@ -83,7 +84,7 @@ def rebuild(local: Tensor, layout: Any, home: Home, requires_grad: bool | None, 
         return stray
     if local.is_cpu and local.is_shared():
         local = local.clone()  # It came through multiprocessing, and a copy must leave the original alone.
-    spec = Spec(placement, cut, name, static)
+    spec = Spec(placement, cut, Traits(name, static, part and Part(*part)))
     shard = Shard(local, spec) if requires_grad is None else ShardedParameter(local, spec, requires_grad)
     vars(shard).update(attributes)
     return shard

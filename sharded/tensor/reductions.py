@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sharded.layout import Cut
 from sharded.schedule import OPTIONAL
 from sharded.tensor.shard import ActsAsWhole, Shard, announce_write
 from sharded.tensor.view import ShardView
@@ -30,18 +29,17 @@ def _agree(verb: str, shards: Sequence[Shard]) -> bool:
     what = f"shards of {spec.name}" + (f" and {len(shards) - 1} more, to {shards[-1].spec.name}" if shards[1:] else "")
     if all(shard.cell.owner is not None for shard in shards):
         verb, what = OPTIONAL, f"{verb} of {what}"
-    return spec.placement.size == 1 or spec.placement.referee.together(verb, what, static=spec.static)
+    return spec.placement.referee.together(verb, what, static=spec.static)
 
 
 def _from_all(part: Tensor, shard: Shard) -> Tensor:
     """Every rank's `part`, stacked. Unlike an all-reduce this keeps NaNs under a maximum, and has a fixed order."""
-    placement = shard.spec.placement
-    return placement.gather(part[None], Cut((placement.size, *part.shape), placement.size))
+    return shard.spec.placement.stack(part)
 
 
 def _counted(shard: Shard) -> Tensor:
-    """The rows that this rank answers for. All hold a scalar, but only the first counts it."""
-    return shard.local if shard.spec.cut.shape or not shard.spec.placement.rank else shard.local[None][:0]
+    """The rows that this rank answers for."""
+    return shard.local if shard.spec.is_first_copy() else shard.local[None][:0]
 
 
 def _norms(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> Any:

@@ -125,7 +125,7 @@ def _complex_view(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Optimizers treat complex numbers as pairs, which keeps the rows apart unless there are none."""
     shard = args[0]
     shape = (*shard.shape, 2) if operator.name == "view_as_real" else tuple(shard.shape[:-1])
-    if not isinstance(shard, Shard) or not shape or not shard.shape or shard.spec.cut.channels_last:
+    if not isinstance(shard, Shard) or not shape or not shard.shape or shard.spec.cut.channels_last or shard.spec.part:
         return view_of(operator.func, args, kwargs)
     return shard.alias(operator.func(shard.local), Cut(shape, shard.spec.cut.size))
 
@@ -145,7 +145,7 @@ def _shape_only(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 def _result(local: Tensor, like: Shard, kwargs: dict[str, Any]) -> Shard:
     spec, form = like.spec, kwargs.get("memory_format")
     if form not in (None, torch.preserve_format):
-        outline = torch.empty(spec.cut.shape, device="meta", memory_format=form)
+        outline = torch.empty(spec.shape, device="meta", memory_format=form)
         spec = spec.recut(Cut.of(outline, spec.cut.size))
     return Shard(local, spec)
 
@@ -158,7 +158,7 @@ def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     shards = [value for value in (*targets, *args, *kwargs.values()) if isinstance(value, Shard)]
     if not shards or not all(isinstance(target, Shard) for target in targets):
         return NotImplemented
-    lead = shards[0] if targets else max(shards, key=lambda shard: len(shard.spec.cut.shape))
+    lead = shards[0] if targets else max(shards, key=lambda shard: len(shard.spec.shape))
     local_args = [_rows(value, lead, bool(targets)) for value in args]
     local_kwargs = {key: _rows(value, lead, bool(targets)) for key, value in kwargs.items()}
     if any(value is NotImplemented for value in (*local_args, *local_kwargs.values())):
@@ -175,14 +175,14 @@ def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 def _rows(value: Any, lead: Shard, in_place: bool) -> Any:
     """The part of an operand that goes with `lead`'s rows."""
     if isinstance(value, Shard):
-        return value.local if value.spec.kind is lead.spec.kind or not value.spec.cut.shape else NotImplemented
+        return value.local if value.spec.kind is lead.spec.kind or not value.spec.shape else NotImplemented
     if isinstance(value, ShardView):
         return NotImplemented
     if not isinstance(value, Tensor) or not value.dim():
         return value
     # What is written into a shard is the same on all ranks. Any other whole may be one rank's own, as an activation is,
     # and then the result has no rows to share.
-    return lead.spec.take(value.expand(lead.spec.cut.shape)) if in_place else NotImplemented
+    return lead.spec.take(value.expand(lead.spec.shape)) if in_place else NotImplemented
 
 
 def _prepare(operator: Operator, shards: list[Shard], targets: list[Shard]) -> None:
@@ -273,13 +273,13 @@ def _source(operand: Any) -> Shard:
 
 
 def _blank(shard: Shard) -> Tensor:
-    cut = shard.spec.cut
-    return torch.empty_strided(cut.shape, cut.strides, dtype=shard.local.dtype, device=shard.local.device)
+    spec = shard.spec
+    return torch.empty_strided(spec.shape, spec.strides, dtype=shard.local.dtype, device=shard.local.device)
 
 
 def _gather(operator: Operator, shard: Shard) -> Tensor:
     shard.require_reduced(operator.name)
-    if shard.spec.cut.shape:
+    if shard.spec.shape:
         shard.spec.placement.operator_gathers[operator.name] += 1
     with torch.no_grad():
         return shard.full_tensor()

@@ -17,7 +17,7 @@ S = TypeVar("S", bound="Shard")
 
 
 class ActsAsWhole(Tensor):
-    """A tensor with the whole's shape and no memory of its own. It has no `__slots__`, so a parameter can become one."""
+    """A tensor with the whole's shape and no memory. It has no `__slots__`, so a parameter can become one."""
 
     apply_rules: ClassVar[Callable[..., Any]]
 
@@ -51,7 +51,7 @@ class Shard(ActsAsWhole):
     tracked = True  # False for `.data`, whose edits autograd does not count.
 
     def __new__(cls: type[S], local: Tensor, spec: Spec, cell: Cell | None = None) -> S:
-        self = torch_internals.make_wrapper(cls, spec.cut.shape, spec.cut.strides, local)
+        self = torch_internals.make_wrapper(cls, spec.shape, spec.strides, local)
         self.local, self.spec, self.cell = local, spec, cell or Cell()
         return self
 
@@ -65,7 +65,8 @@ class Shard(ActsAsWhole):
     @property
     def rows(self) -> range:
         """The rows of dimension 0 that this rank holds."""
-        return self.spec.cut.rows(self.spec.placement.rank)
+        start = self.spec.offsets()[0] if self.spec.shape else 0
+        return range(start, start + len(self.spec.cut.rows(self.spec.placement.rank)))
 
     def to_local(self) -> Tensor:
         """This rank's rows, as a plain tensor that shares their memory. Every rank holds all of a scalar."""
@@ -79,11 +80,11 @@ class Shard(ActsAsWhole):
         spec, owner = self.spec, self.owner()
         if owner is not None and owner.params[self.cell.index].local is self.local:
             return owner.read(self.cell.index)
-        if spec.placement.size == 1 or not spec.cut.shape:
+        if (spec.placement.size == 1 and spec.part is None) or not spec.shape:
             return self.local.clone()
-        what = f"a {list(spec.cut.shape)} {self.local.dtype} shard made from {spec.name}"
+        what = f"a {list(spec.shape)} {self.local.dtype} shard made from {spec.name}"
         spec.placement.referee.together("sharded.full", what, static=spec.static)
-        return spec.placement.gather(self.local, spec.cut)
+        return spec.placement.gather(self.local, spec)
 
     def with_local(self, local: Tensor) -> Shard:
         """A shard that is cut like this one, and holds `local` as its rows."""
@@ -96,9 +97,9 @@ class Shard(ActsAsWhole):
         """`value`, which has this shape, as a shard cut like this one."""
         if isinstance(value, Shard) and value.spec.kind is self.spec.kind:
             return value
-        if tuple(value.shape) != self.spec.cut.shape:
+        if tuple(value.shape) != self.spec.shape:
             raise ShardedError(
-                f"{self.spec.name} is {list(self.spec.cut.shape)}, and cannot take a tensor of {list(value.shape)}. "
+                f"{self.spec.name} is {list(self.spec.shape)}, and cannot take a tensor of {list(value.shape)}. "
                 "Change shapes before wrapping the model, or after sharded.unwrap(model)."
             )
         whole = value.detach().full_tensor() if isinstance(value, ActsAsWhole) else value  # type: ignore[attr-defined]
@@ -151,7 +152,7 @@ class Shard(ActsAsWhole):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         rows, placement = self.rows, self.spec.placement
         return (
-            f"{type(self).__name__}(shape={list(self.spec.cut.shape)}, rows {rows.start}:{rows.stop} "
+            f"{type(self).__name__}(shape={list(self.spec.shape)}, rows {rows.start}:{rows.stop} "
             f"on rank {placement.rank} of {placement.size}, local={self.local!r})"
         )
 

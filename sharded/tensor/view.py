@@ -65,9 +65,8 @@ def view_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(base, ShardView):
         source, before, outline = base.source, base.take, base.outline
     else:
-        cut = base.spec.cut
         source, before = base.alias(), _itself
-        outline = torch.empty_strided(cut.shape, cut.strides, dtype=base.local.dtype, device="meta")
+        outline = torch.empty_strided(base.spec.shape, base.spec.strides, dtype=base.local.dtype, device="meta")
     result = func(outline, *rest, **kwargs)
     if isinstance(result, Tensor):
         if result.dtype == outline.dtype and _looks_the_same(result, outline) and isinstance(base, Shard):

@@ -1,0 +1,43 @@
+"""Lending the device to something else."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sharded.functions.lookup import state_of
+from sharded.tensor import Shard
+
+
+@contextlib.contextmanager
+def offloaded(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[None]:
+    """Keep the model's weights, gradients and buffers, and the optimizer's state, in host memory during the context.
+
+    Nothing is sent. The model cannot be called meanwhile, but `iter_full` can read it.
+    """
+    state = state_of(model, "offloaded")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"sharded.offloaded takes an optimizer or None, not a {type(optimizer).__name__}.")
+    params = [*state.params, *state.ignored]
+    held = [*params, *(param.grad for param in params), *model.buffers()]
+    held += [value for entry in (optimizer.state.values() if optimizer else ()) for value in entry.values()]
+    held += [shard.cell.unreduced for shard in held if isinstance(shard, Shard)]
+    tensors = [one.local if isinstance(one, Shard) else one for one in held if isinstance(one, Tensor)]
+    homes = {id(tensor): (tensor, tensor.device) for tensor in tensors if not tensor.is_cpu}
+    was_offloaded, state.offloaded = state.offloaded, True
+    try:
+        state.forget_wholes()
+        state.placement.release_buffers()
+        for tensor, _ in homes.values():
+            tensor.data = tensor.data.cpu()
+        if state.placement.device.type != "cpu":
+            torch.accelerator.empty_cache()
+        yield
+    finally:
+        for tensor, device in homes.values():
+            tensor.data = tensor.data.to(device)
+        state.offloaded = was_offloaded

@@ -1,0 +1,74 @@
+"""From a `DeviceMesh`, and the meshes of tensor-parallel parameters, to a process group and a grid."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from sharded.comm import Grid
+from sharded.errors import ShardedError
+from sharded.tensor.interchange import is_dtensor
+
+_GROUPS: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
+
+
+def check_mesh(mesh: Any, process_group: object) -> None:
+    if not isinstance(mesh, dist.DeviceMesh):
+        raise TypeError(f"mesh= takes a DeviceMesh, not a {type(mesh).__name__}. Make one with init_device_mesh.")
+    if process_group is not None:
+        raise ValueError("mesh= and process_group= both say which ranks take part. Pass only one of them.")
+    if mesh.ndim != 1 and sorted(mesh.mesh_dim_names or ()) != ["replicate", "shard"]:
+        raise ValueError(
+            f"mesh= has the dimensions {mesh.mesh_dim_names or mesh.ndim}. Pass a 1-D mesh, or one whose two "
+            "dimensions are named 'replicate' and 'shard'. With tensor parallelism, pass the data dimensions only."
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError("This rank is not in mesh=. Wrap the model on the mesh's ranks only.")
+
+
+def tensor_parallel_mesh(params: Mapping[str, Tensor], mesh: Any) -> Any:
+    """The one mesh over which `parallelize_module` has split parameters, or None."""
+    found = None
+    for name, param in params.items():
+        if not is_dtensor(param):
+            continue
+        own, (how, *more) = param.device_mesh, param.placements  # type: ignore[attr-defined]
+        if more or type(how).__name__ not in ("Shard", "Replicate") or (found is not None and own != found):
+            raise ShardedError(
+                f"{name} is a DTensor placed as {(how, *more)}. Only Shard and Replicate, on one 1-D mesh for all "
+                "parameters, can be sharded further. Do not apply fully_shard as well."
+            )
+        if mesh is None or set(own.mesh.tolist()) & set(mesh.mesh.flatten().tolist()) != {dist.get_rank()}:
+            raise ValueError(
+                f"{name} is tensor-parallel, so the data-parallel ranks must be named. Pass the other dimension of "
+                "its mesh, as in mesh=mesh['dp']."
+            )
+        found = own
+    return found
+
+
+def arrange(mesh: Any, parallel: Any) -> tuple[dist.ProcessGroup, Grid]:
+    """The group of all ranks that work on the model, and this rank's grid in it."""
+    me = dist.get_rank()
+    line = {name: mesh[name].mesh.tolist() for name in mesh.mesh_dim_names} if mesh.ndim == 2 else {}
+    holders, replicas = line.get("shard", mesh.mesh.tolist()), line.get("replicate", [me])
+    # Slices of one mesh: each rank's tensor-parallel peers lie at the same distances from it.
+    offsets = [0] if parallel is None else [rank - me for rank in parallel.mesh.tolist()]
+    copy = [holder + offset for offset in offsets for holder in holders]
+    everyone = sorted(rank + offset for offset in offsets for rank in mesh.mesh.flatten().tolist())
+    if everyone == list(range(dist.get_world_size())):
+        group = dist.group.WORLD
+    elif mesh.ndim == 1 and parallel is None:
+        group = mesh.get_group()
+    else:
+        made = _GROUPS.setdefault(dist.group.WORLD, {})
+        if tuple(everyone) not in made:
+            made[tuple(everyone)] = dist.new_group(everyone, use_local_synchronization=True)
+        group = made[tuple(everyone)]
+    assert group is not None
+    position = {rank: at for at, rank in enumerate(dist.get_process_group_ranks(group))}
+    return group, Grid(*(tuple(position[rank] for rank in ranks) for ranks in (holders, replicas, copy)))

@@ -1,0 +1,114 @@
+"""Replicas and tensor parallelism, at four ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import sharded
+
+
+def network():
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 5), nn.LayerNorm(5)) for _ in range(2)]
+    return nn.Sequential(*blocks)
+
+
+def split(module, mesh):
+    for block in module:
+        parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return module
+
+
+def train(model, mine, count, putting_off=None, optimizer=None):
+    """Three steps of two micro-batches, on the data of `mine` out of `count` data-parallel ranks."""
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.05)
+    norms = []
+    for step in range(3):
+        data = torch.randn(2, count, 3, 5, generator=torch.Generator().manual_seed(step))[:, mine]
+        optimizer.zero_grad(set_to_none=step == 0)
+        with putting_off() if putting_off else torch.enable_grad():
+            model(data[0]).sin().mean().backward()
+        (model(data[1]).cos().mean() + 0.1 * next(model.parameters()).square().sum()).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        optimizer.step()
+    return norms, {name: sharded.full(param).detach() for name, param in model.named_parameters()}
+
+
+def assert_same(result, count):
+    torch.testing.assert_close(result, train(network(), slice(None), count), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("put_off", ["nothing", "replicas", "everything"])
+@pytest.mark.parametrize("names", [("replicate", "shard"), ("shard", "replicate")])
+def test_replicas_train_to_the_plain_result(ranks, stage, put_off, names):
+    def program():
+        model = sharded.ShardedModule(
+            network(), stage=stage, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
+        )
+        assert sharded.summary(model).shard_bytes < 0.6 * sharded.summary(model).whole_bytes
+        context = None if put_off == "nothing" else lambda: model.no_sync(replicas_only=put_off == "replicas")
+        assert_same(train(model, dist.get_rank(), 4, context), 4)
+        state = model.state_dict()
+        torch.testing.assert_close(state["0.0.weight"].full_tensor(), sharded.full(model[0][0].weight))
+        model.load_state_dict(state)
+
+    ranks.run(program, world=4)
+
+
+def test_a_step_before_the_replicas_sum_is_refused(ranks):
+    def program():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        model = sharded.ShardedModule(network(), mesh=mesh)
+        with model.no_sync(replicas_only=True):
+            model(torch.ones(5)).sum().backward()
+        with pytest.raises(sharded.ShardedError, match="still unreduced"):
+            torch.optim.SGD(model.parameters()).step()
+
+    ranks.run(program, world=4)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_tensor_parallel_parameters_are_sharded_further(ranks, stage, recompute):
+    def program():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        model = sharded.ShardedModule(split(network(), mesh["tp"]), stage=stage, mesh=mesh["dp"], recompute=recompute)
+        assert model[0][0].weight.shape == (6, 5)
+        assert model[0][0].weight.to_local().numel() <= 2 * 5
+        model.load_state_dict(model.state_dict())
+        assert_same(train(model, mesh["dp"].get_local_rank(), 2), 2)
+        wholes = sharded.full_state_dict(copy.deepcopy(model))
+        plain = sharded.unwrap(model)
+        whole = plain[0][2].weight.full_tensor()
+        if dist.get_rank() == 0:
+            torch.testing.assert_close(wholes["0.2.weight"], whole)
+
+    ranks.run(program, world=4)
+
+
+def test_meshes_that_will_not_do_are_refused(ranks):
+    def program():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        for module, options, error, words in [
+            (network(), {"mesh": (2, 2)}, TypeError, "init_device_mesh"),
+            (network(), {"mesh": mesh}, ValueError, "'replicate' and 'shard'"),
+            (network(), {"mesh": mesh["dp"], "process_group": dist.group.WORLD}, ValueError, "only one"),
+            (split(network(), mesh["tp"]), {}, ValueError, "0.0.weight is tensor-parallel"),
+            (split(network(), mesh["tp"]), {"mesh": mesh["tp"]}, ValueError, "other dimension"),
+        ]:
+            with pytest.raises(error, match=words):
+                sharded.ShardedModule(module, **options)
+        module = split(network(), mesh["tp"])
+        optimizer = torch.optim.SGD(module.parameters())
+        sharded.ShardedModule(module, mesh=mesh["dp"])
+        with pytest.raises(sharded.ShardedError, match="make the optimizer after"):
+            optimizer.step()
+
+    ranks.run(program, world=4)
