@@ -3,7 +3,7 @@
 import pytest
 
 from tests.properties.models import FailInBackward, Planted
-from tests.scenarios.models import Net, batch, loss_of, train, wrap
+from tests.scenarios.models import WIDTH, Net, batch, loss_of, sgd, train, wrap
 
 
 class Breakable(Net):
@@ -19,6 +19,18 @@ def test_a_backward_that_raises_before_its_first_reduce_on_one_rank_and_after_it
         model = wrap(ctx, Breakable())
         with pytest.raises(Planted):
             loss_of(model(batch(ctx), fail_before=3 if ctx.rank else 0)).backward()
+        train(ctx, model)
+
+    ranks.assert_same_as_plain(loop, worlds=[2])
+
+
+def test_an_edit_may_follow_a_step_without_gradients_and_a_forward_that_only_one_rank_had_to_gather_for(ranks):
+    def loop(ctx):
+        model = wrap(ctx)
+        kept = model.blocks[0](ctx.randn(2, WIDTH))  # At stage 2, its graph keeps that block whole.
+        sgd(model).step()
+        ctx.record(kept, model.blocks[ctx.rank](ctx.randn(2, WIDTH)))
+        model.head.bias.data.mul_(0.5)
         train(ctx, model)
 
     ranks.assert_same_as_plain(loop, worlds=[2])

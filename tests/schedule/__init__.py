@@ -1,0 +1,1 @@
+"""The schedule, mostly in the simulator."""

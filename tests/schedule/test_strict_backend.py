@@ -1,0 +1,112 @@
+"""The strict backend has teeth: each fault here is planted in the library's own code, and must be caught."""
+
+import contextlib
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sharded import torch_internals
+from sharded.comm import pool, transports
+from sharded.schedule import plans
+from tests.scenarios.models import train, wrap
+from tests.support import strict
+
+
+@pytest.fixture
+def backend():
+    return "strict"
+
+
+def training_with(*patches):
+    """A loop in which every buffer is pooled, on the library as `patches(ctx)` alter it."""
+
+    def loop(ctx):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(pool, "POOLED_BYTES", 1))
+            model = wrap(ctx)
+            for patch in [] if ctx.plain else patches:
+                stack.enter_context(patch(ctx))
+            train(ctx, model)
+        assert not strict.unfinished(), f"never waited for: {strict.unfinished()}"
+
+    return loop
+
+
+def dropped_wait(of):
+    real = transports.Transport.wait
+
+    def wait(self, works, timeout):
+        real(self, [work for work in works if not work.name.startswith(of)], timeout)
+
+    return lambda ctx: mock.patch.object(transports.Transport, "wait", wait)
+
+
+def buffers_reused_early(ctx):
+    """The pool takes every buffer for free."""
+    return mock.patch.object(pool, "torch_internals", types.SimpleNamespace(holders_of=lambda storage: 0))
+
+
+def swapped_on_rank_one(first, second):
+    """Rank one's plans issue two neighbouring batches in the other order, where that leaves its own needs met."""
+    real = plans.Plan._arrange
+
+    def arrange(self):
+        real(self)
+        ops = [batch[0].entry.op for batch in self.batches]
+        for at in range(1, len(ops) - 1):
+            if (ops[at], ops[at + 1]) == (first, second) and at + 1 not in self.reach:
+                self.batches[at], self.batches[at + 1] = self.batches[at + 1], self.batches[at]
+                return
+
+    return lambda ctx: mock.patch.object(plans.Plan, "_arrange", arrange if ctx.rank == 1 else real)
+
+
+def test_the_library_as_it_is_passes_and_really_runs_on_the_strict_backend(ranks):
+    def loop(ctx):
+        with mock.patch.object(torch_internals, "gather_coalesced", wraps=torch_internals.gather_coalesced) as spy:
+            training_with()(ctx)
+        assert ctx.plain or {type(call.args[0]) for call in spy.call_args_list} == {strict.Group}
+
+    ranks.assert_same_as_plain(loop, worlds=[2, 3])
+
+
+@pytest.mark.parametrize(
+    ("fault", "caught_as"),
+    [
+        (dropped_wait("gather"), "never waited for.*gather"),
+        (dropped_wait("reduce"), "never waited for.*reduce"),
+        (buffers_reused_early, "was changed before its wait"),
+        (swapped_on_rank_one("gather", "reduce"), "Ranks disagree on collective"),
+    ],
+    ids=["gather_not_awaited", "reduce_not_awaited", "buffer_reused_early", "collectives_swapped"],
+)
+def test_a_planted_fault_is_caught(ranks, fault, caught_as):
+    with pytest.raises(AssertionError, match=caught_as):
+        ranks.assert_same_as_plain(training_with(fault), worlds=[2], stages=[3])
+
+
+def test_outputs_are_poison_until_their_own_wait(ranks):
+    def program():
+        group, piece = dist.new_group(), torch.full([2], float(dist.get_rank()))
+        first, second = torch.zeros(4), torch.zeros(4)
+        works = [group.all_gather_single_coalesced([whole], [piece]) for whole in (first, second)]
+        works[1].wait()
+        early = first.clone()
+        works[0].wait()
+        return early.isnan().all().item(), first.tolist(), second.tolist()
+
+    assert ranks.run(program) == [(True, [0, 0, 1, 1], [0, 0, 1, 1])] * 2
+
+
+def test_sizes_and_strides_that_nccl_would_not_check_are_refused(ranks):
+    def program():
+        group = dist.new_group()
+        with pytest.raises(strict.Violation, match=r"pairs 5 torch\.float32 with a piece of 3"):
+            group.reduce_scatter_single_coalesced([torch.empty(3)], [torch.ones(5)])
+        with pytest.raises(strict.Violation, match="not contiguous"):
+            group.reduce_scatter_single_coalesced([torch.empty(3)], [torch.ones(2, 3).t()])
+
+    ranks.run(program)
