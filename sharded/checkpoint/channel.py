@@ -6,7 +6,8 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,13 @@ BYTES_BETWEEN_AGREEMENTS = 256 << 20
 """While data streams, ranks agree this often: it stops a failed transfer early, and no idle rank times out."""
 
 
+class Message(NamedTuple):
+    """A send or a receive in flight."""
+
+    work: Any
+    peer: int
+
+
 class Channel:
     """The ranks of one save or load. A rank that fails stays in step with the rest until they next `agree`.
 
@@ -33,6 +41,7 @@ class Channel:
         self.size: int = engine.size
         self.outcome = outcome
         self._group: Any = engine.host_group("checkpoint") if self.size > 1 else None
+        self._timeout = timedelta(seconds=engine.timeout)
         self._patience: float = engine.timeout / 4
         self._error, self._task = error, task
         self._failure: Exception | None = None
@@ -111,31 +120,35 @@ class Channel:
     def share(self, flat: Tensor, root: int = 0) -> None:
         """Overwrite a flat host tensor with the root's."""
         if self.size > 1 and flat.numel():
-            with self._contact():
-                self._group.broadcast(flat.view(torch.uint8), root).wait()
+            options = dist.BroadcastOptions()
+            options.rootRank, options.timeout = root, self._timeout
+            with self._contact(None):
+                self._group.broadcast([flat.view(torch.uint8)], options).wait()
 
-    def send(self, flat: Tensor, rank: int) -> Any:
+    def send(self, flat: Tensor, rank: int) -> Message:
         """Start sending. Messages between two ranks arrive in order. Pass the result to `wait`."""
-        with self._contact():
-            return self._group.send([flat.view(torch.uint8)], rank, 0)
+        with self._contact(rank):
+            return Message(self._group.send([flat.view(torch.uint8)], rank, 0), rank)
 
-    def receive(self, flat: Tensor, rank: int) -> Any:
-        with self._contact():
-            return self._group.recv([flat.view(torch.uint8)], rank, 0)
+    def receive(self, flat: Tensor, rank: int) -> Message:
+        with self._contact(rank):
+            return Message(self._group.recv([flat.view(torch.uint8)], rank, 0), rank)
 
-    def wait(self, works: list[Any]) -> None:
-        """Finish the transfers and empty the list: gloo never returns from a second wait for the same one."""
-        with self._contact():
-            for work in works:
-                work.wait()
-        works.clear()
+    def wait(self, messages: list[Message]) -> None:
+        """Finish the messages and empty the list: gloo never returns from a second wait for the same one."""
+        for message in messages:
+            with self._contact(message.peer):
+                message.work.wait(self._timeout)
+        messages.clear()
 
     def _poll(self, *, busy: bool) -> tuple[bool, int | None]:
         """Whether any rank is still busy, and the lowest rank that has failed."""
         status = _numbers(busy, self.size - self.rank if self.failed else 0)
         if self.size > 1:
-            with self._contact():
-                self._group.allreduce(status, dist.ReduceOp.MAX).wait()
+            options = dist.AllreduceOptions()
+            options.reduceOp, options.timeout = dist.ReduceOp.MAX, self._timeout  # type: ignore[assignment]
+            with self._contact(None):
+                self._group.allreduce([status], options).wait()
         self._last_heard = time.monotonic()
         any_busy, from_end = status.tolist()
         return bool(any_busy), self.size - from_end if from_end else None
@@ -149,13 +162,15 @@ class Channel:
         return f"{self._task} failed{where}: {cause.rstrip('.')}.\n{self.outcome}"
 
     @contextlib.contextmanager
-    def _contact(self) -> Iterator[None]:
+    def _contact(self, peer: int | None) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
+            who = "another rank" if peer is None else f"rank {peer}"
             raise DesyncError(
-                f"{self._task} stopped: rank {self.rank} lost contact with another rank, which has died or has stalled "
-                f"for longer than the timeout. See that rank's output, and restart from the last checkpoint.\n{error}"
+                f"{self._task} stopped: rank {self.rank} lost contact with {who}, which has died or has stalled for "
+                f"the timeout of {self._timeout.total_seconds():g} s. See its log, and restart from the last "
+                f"checkpoint. If the disk is only slow, pass a longer timeout=.\n{error}"
             ) from error
 
 

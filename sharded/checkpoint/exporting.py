@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sharded.checkpoint import artifacts, files, folders, graphs, host, huggingface, manifest, values
 from sharded.checkpoint.manifest import Manifest
-from sharded.checkpoint.models import LiveModel, shared_engine
+from sharded.checkpoint.models import LiveModel, chosen_names, shared_engine
 from sharded.checkpoint.progress import Progress
 from sharded.checkpoint.tensorfile import Spec, TensorWriter, can_store
 from sharded.errors import SaveError, ShardedError
@@ -64,8 +64,7 @@ def export(
     seconds = timeout or engine.timeout
     request = graphs.Request(traced, example_inputs, build, dynamic_shapes, dtype, only is not None, seconds)
     request.check()
-    live = LiveModel(model)
-    job = _Export(target, live, live.select(only), dtype, engine.size, _heartbeat(shared))
+    job = _Export(target, model, chosen_names(model, only), dtype, engine.size, _heartbeat(shared))
     is_folder = not isinstance(format, str) or format == "safetensors"
     paths = {name: target / FILE_NAMES[name] if is_folder and name in FILE_NAMES else target for name in formats}
     if shared is not None:
@@ -103,15 +102,16 @@ class _Export:
     def __init__(
         self,
         path: Path,
-        live: LiveModel,
-        names: list[str],
+        model: nn.Module,
+        chosen: set[str] | None,
         dtype: torch.dtype | None,
         world_size: int,
         tick: Callable[[], None],
     ) -> None:
-        self._path, self._live, self._names, self._dtype = path, live, names, dtype
+        self._path, self._live, self._dtype = path, LiveModel(model), dtype
+        self._names = self._live.select(chosen)
         self._world_size, self._tick = world_size, tick
-        self._objects = {name: live.objects[name] for name in names if name in live.objects}
+        self._objects = {name: value for name, value in self._live.objects.items() if name in self._names}
 
     def run(self, formats: list[str], request: graphs.Request, is_folder: bool) -> None:
         try:

@@ -24,9 +24,9 @@ def raw(tensor: Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
-def new_buffer(nbytes: int = WINDOW_BYTES) -> Tensor:
-    """Host bytes, whatever the default device is."""
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+def new_buffer(nbytes: int | None = None) -> Tensor:
+    """Host bytes, one window's worth by default, whatever the default device is."""
+    return torch.empty(WINDOW_BYTES if nbytes is None else nbytes, dtype=torch.uint8, device="cpu")
 
 
 def from_bytes(data: bytes) -> Tensor:

@@ -6,13 +6,12 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded.checkpoint import host
-from sharded.checkpoint.channel import BYTES_BETWEEN_AGREEMENTS, Channel
+from sharded.checkpoint.channel import BYTES_BETWEEN_AGREEMENTS, Channel, Message
 from sharded.checkpoint.models import local_of
 from sharded.checkpoint.progress import Progress
 from sharded.checkpoint.sources.stored import Stored
@@ -80,7 +79,7 @@ class _Stream:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._uncast, self._staging = host.new_buffer(), host.new_buffer()
-        self._in_flight: list[tuple[Tensor, list[Any]]] = [(host.new_buffer(), []) for _ in range(2)]
+        self._in_flight: list[tuple[Tensor, list[Message]]] = [(host.new_buffer(), []) for _ in range(2)]
         self._turns = itertools.cycle(self._in_flight)
 
     def deal_rows(self, source: Source, target: Shard, positions: list[list[int]]) -> None:
@@ -98,10 +97,10 @@ class _Stream:
                 if ranks == [0]:
                     self.read_here(source, first + start, local, start, stop)
                     continue
-                buffer, works = next(self._turns)
-                channel.wait(works)
+                buffer, messages = next(self._turns)
+                channel.wait(messages)
                 flat = self._read(source, first + start, host.slot(buffer, local.dtype, stop - start))
-                works += [channel.send(flat, rank) for rank in ranks if rank != 0]
+                messages += [channel.send(flat, rank) for rank in ranks if rank != 0]
                 if 0 in ranks:
                     self._store(flat, False, local, start)
 
@@ -118,8 +117,8 @@ class _Stream:
         self._store(self._read(source, first, flat), is_direct, local, start)
 
     def finish(self) -> None:
-        for _, works in self._in_flight:
-            self._channel.wait(works)
+        for _, messages in self._in_flight:
+            self._channel.wait(messages)
 
     def _landing(self, local: Tensor, start: int, stop: int) -> tuple[Tensor, bool]:
         """Where the range should arrive, and whether that is already its final place."""

@@ -7,7 +7,6 @@ import reprlib
 from pathlib import Path
 from typing import TextIO
 
-from sharded.checkpoint import folders
 from sharded.checkpoint.progress import Progress, format_bytes
 from sharded.checkpoint.sources import open_path
 from sharded.checkpoint.sources.stored import Stored
@@ -18,7 +17,7 @@ from sharded.errors import LoadError
 def inspect(path: str, out: TextIO, *, verify: bool = True) -> list[LoadError]:
     """List the tensors, and return a fault for each one that is damaged. Raises `LoadError` if none can be listed."""
     with contextlib.ExitStack() as stack:
-        contents = open_path(folders.absolute(path), stack)
+        contents = open_path(Path(path).expanduser(), stack)
         ranks = "" if contents.world_size is None else f", world size {contents.world_size}"
         print(f"{Path(path)}: {contents.kind}{ranks}", file=out)
         parts: dict[str, dict[str, Stored]] = {}

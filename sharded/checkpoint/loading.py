@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sharded.checkpoint import background, folders, host, incoming, rng, values
+from sharded.checkpoint import background, host, incoming, rng, values
 from sharded.checkpoint.channel import Channel
 from sharded.checkpoint.matching import Rename, match_model, pair_parts
 from sharded.checkpoint.models import LiveModel, by_name, local_of, shared_engine
@@ -70,7 +70,7 @@ def load(
         rename: Takes the file's names to the model's: a function, or a dict of names or dotted prefixes. None drops.
         readers: 1: only rank zero touches the disk. "all": each rank reads its own rows from a shared file system.
     """
-    source = folders.absolute(path)
+    source = Path(path).expanduser()
     modules = by_name(model, nn.Module, "model")
     optimizers = {} if optimizer is None else by_name(optimizer, Optimizer, "optimizer")
     if readers not in (1, "all"):

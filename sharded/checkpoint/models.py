@@ -92,6 +92,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
             return module
 
 
+def chosen_names(model: nn.Module, only: Selector | None) -> set[str] | None:
+    """The parameters and buffers that `only=` names, or None for all."""
+    return None if only is None else set(map(plain_name, select_names(unwrapped(model), only)))
+
+
 class LiveModel:
     """`tensors` are the state dict's dense tensors, shards included. `objects` is the rest of it."""
 
@@ -122,13 +127,13 @@ class LiveModel:
         """Whether the entry is a parameter or a buffer itself, and not something that a state dict hook made."""
         return name in self.tensors and id(self.tensors[name]) in self._own
 
-    def select(self, only: Selector | None) -> list[str]:
-        """The entries to write. One that is no parameter or buffer is left out only with all of its module's."""
-        if only is None:
+    def select(self, chosen: set[str] | None) -> list[str]:
+        """The entries to write. One that is no parameter or buffer goes with the tensors of its module."""
+        own = set(filter(self.is_own, self.names))
+        if chosen is None or chosen >= own:
             return self.names
-        chosen = set(map(plain_name, select_names(self.module, only)))
-        left_out = {_owner(name) for name in self.names if self.is_own(name)} - set(map(_owner, chosen))
-        return [name for name in self.names if name in chosen or not (self.is_own(name) or _owner(name) in left_out)]
+        owners = set(map(_owner, chosen))
+        return [name for name in self.names if name in chosen or (name not in own and _owner(name) in owners)]
 
     def ties(self, names: Collection[str]) -> list[list[str]]:
         """The tensors among `names`, each as the list of all its names."""
@@ -141,7 +146,7 @@ class LiveModel:
     def file_contents(self, names: Collection[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors to write, and for each name that is left out because it is tied, the name that is written."""
         restorable = huggingface.declared_ties(self.module)
-        tied = {}
+        tied: dict[str, str] = {}
         for group in self.ties(names):
             check_storable(group[0], self.tensors[group[0]])
             # from_pretrained restores only the ties that the model declares, so any other name needs its own copy.
@@ -158,7 +163,8 @@ class LiveModel:
         unsynced = (inner for inner in self.module.modules() if not _syncs_buffers(inner))
         buffers = {id(buffer) for inner in unsynced for buffer in inner.buffers(recurse=False)}
         for name in names:
-            if name in self.tensors and id(buffer := self.tensors[name]) in buffers:
+            buffer = self.tensors.get(name)
+            if buffer is not None and id(buffer) in buffers and not isinstance(buffer, Shard):
                 found[name] = Assembled(name, Spec.of(buffer), buffer.detach).digest(lambda _: None)
         return found
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from sharded.checkpoint import host
-from sharded.checkpoint.channel import BYTES_BETWEEN_AGREEMENTS, Channel
+from sharded.checkpoint.channel import BYTES_BETWEEN_AGREEMENTS, Channel, Message
 from sharded.checkpoint.models import local_of
 from sharded.checkpoint.progress import Progress
 from sharded.checkpoint.tensorfile import Spec, TensorWriter, file_order
@@ -31,15 +31,16 @@ class Outgoing:
     """A tensor to write. `holders` are the ranks that have its rows, in order; `local` is what this rank has."""
 
     spec: Spec
-    holders: Sequence[int]
+    holders: tuple[int, ...]
     local: Tensor
+    is_cut: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> Outgoing:
         """Whatever is not cut into rows is taken from rank zero."""
-        is_cut = isinstance(tensor, Shard) and tensor.dim() > 0
-        holders = tensor.placement.holders if isinstance(tensor, Shard) and is_cut else (0,)
-        return cls(Spec.of(tensor), holders, local_of(tensor))
+        if isinstance(tensor, Shard) and tensor.dim() > 0:
+            return cls(Spec.of(tensor), tuple(tensor.placement.holders), local_of(tensor), is_cut=True)
+        return cls(Spec.of(tensor), (0,), local_of(tensor), is_cut=False)
 
     def frozen(self, rank: int) -> Outgoing:
         """The same, but with a copy in host memory that training will not change."""
@@ -141,17 +142,17 @@ class _Sender:
         self._channel = channel
         self._buffer = host.new_buffer()
         self._used = 0
-        self._works: list[Any] = []
+        self._messages: list[Message] = []
 
     def send(self, window: list[_Part], writer: int) -> None:
         for part in window:
             for rank, start, count in part.tensor.pieces(part.start, part.stop):
                 if rank == self._channel.rank:
                     flat = self._on_host(part.tensor, start, count)
-                    self._works.append(self._channel.send(flat, writer))
+                    self._messages.append(self._channel.send(flat, writer))
 
     def finish(self) -> None:
-        self._channel.wait(self._works)
+        self._channel.wait(self._messages)
         self._used = 0
 
     def _on_host(self, tensor: Outgoing, start: int, count: int) -> Tensor:
@@ -174,7 +175,7 @@ class _Receiver:
         self.entries: dict[str, Any] = {}
         self._channel, self._folder = channel, folder
         self._buffers = itertools.cycle([host.new_buffer(), host.new_buffer()])
-        self._works: list[Any] = []
+        self._messages: list[Message] = []
         self._arriving: list[tuple[_Part, list[Tensor]]] = []
         self._arrived: list[tuple[_Part, list[Tensor]]] = []
         self._open: tuple[FilePlan, TensorWriter] | None = None
@@ -190,7 +191,7 @@ class _Receiver:
             self._arriving.append((part, pieces))
 
     def finish(self) -> None:
-        self._channel.wait(self._works)
+        self._channel.wait(self._messages)
         self._arrived, self._arriving = self._arriving, []
 
     def write_last_window(self) -> None:
@@ -213,7 +214,7 @@ class _Receiver:
 
     def _fetch(self, tensor: Outgoing, rank: int, start: int, flat: Tensor) -> Tensor:
         if rank != self._channel.rank:
-            self._works.append(self._channel.receive(flat, rank))
+            self._messages.append(self._channel.receive(flat, rank))
         elif (own := host.direct(tensor.local, start, start + flat.numel())) is not None:
             return own
         else:

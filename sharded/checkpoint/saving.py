@@ -17,7 +17,7 @@ from sharded.checkpoint import files, folders, huggingface, manifest, rng, value
 from sharded.checkpoint.background import SaveFuture
 from sharded.checkpoint.channel import Channel
 from sharded.checkpoint.manifest import Manifest
-from sharded.checkpoint.models import LiveModel, by_name, describe, shared_engine
+from sharded.checkpoint.models import LiveModel, by_name, chosen_names, describe, shared_engine
 from sharded.checkpoint.optimizers import LiveOptimizer
 from sharded.checkpoint.outgoing import FilePlan, Outgoing, write_files
 from sharded.checkpoint.progress import Progress
@@ -69,15 +69,14 @@ def save(
     selectors = only if isinstance(only, Mapping) else dict.fromkeys(modules, only)
     if unknown := set(selectors) - set(modules):
         raise ValueError(f"only= has the key {unknown.pop()!r}, which names none of the models.")
-    models = {name: LiveModel(module) for name, module in modules.items()}
-    selected = {name: live.select(selectors.get(name)) for name, live in models.items()}
+    chosen = {name: chosen_names(module, selectors.get(name)) for name, module in modules.items()}
 
     engine = shared_engine(modules.values()) or default_engine()
     engine.together("sharded.save", Path(path).name)
     background_saves.wait()
     job = _Save(engine, target, min(engine.size, MAX_WRITERS, engine.size if writers == "all" else writers), keep)
     try:
-        job.collect(models, selected, optimizers, extra, per_rank, background)
+        job.collect(modules, chosen, optimizers, extra, per_rank, background)
     except BaseException:
         job.close()
         raise
@@ -114,7 +113,8 @@ class _Save:
     def __init__(self, engine: Engine, path: Path, writers: int, keep: int | None) -> None:
         self._engine, self._path, self._keep = engine, path, keep
         self._channel = Channel(engine, SaveError, f"Saving {path}", "No earlier checkpoint was changed.")
-        self._load = {index * engine.size // writers: 0 for index in range(writers)}  # Bytes by writing rank.
+        # The ranks that write, and the bytes that each has been given so far.
+        self._writers = {index * engine.size // writers: 0 for index in range(writers)}
         self._manifest = Manifest(manifest.CHECKPOINT, engine.size, keep=keep is not None)
         self._files: list[FilePlan] = []
         self._groups: dict[str, list[FilePlan]] = {}
@@ -123,8 +123,8 @@ class _Save:
 
     def collect(
         self,
-        models: Mapping[str, LiveModel],
-        selected: Mapping[str, list[str]],
+        modules: Mapping[str, nn.Module],
+        chosen: Mapping[str, set[str] | None],
         optimizers: Mapping[str, Optimizer],
         extra: Any,
         per_rank: Any,
@@ -133,9 +133,11 @@ class _Save:
         """Check everything, write the small files, and plan the large ones."""
         channel = self._channel
         state: dict[str, Any] = {"extra": extra, "objects": {}, "optimizers": {}}
-        alike = {"background": str(background), "writers": str(len(self._load))}
+        alike = {"background": str(background), "writers": str(len(self._writers))}
         with channel.step():
             background_saves.raise_unnoticed_failure()
+            models = {name: LiveModel(module) for name, module in modules.items()}
+            selected = {name: live.select(chosen[name]) for name, live in models.items()}
             for name, live in models.items():
                 state["objects"][name] = {key: live.objects[key] for key in selected[name] if key in live.objects}
                 self._add_model(name, live, selected[name], alike)
@@ -149,6 +151,7 @@ class _Save:
             values.pack(extra if channel.rank == 0 else None, "extra")
             values.pack(per_rank, "per_rank")
         channel.check_alike(alike)
+        self._take_holders_of_rank_zero()
         ranks = self._gather_ranks(models, selected, per_rank)
         with channel.step():
             if channel.rank == 0:
@@ -200,12 +203,20 @@ class _Save:
         outgoing = {name: Outgoing.of(tensor) for name, tensor in tensors.items()}
         specs = {name: tensor.spec for name, tensor in outgoing.items()}
         self._groups[stem] = []
-        for file, names in files.split(stem, specs, len(self._load)).items():
-            writer = min(self._load, key=self._load.__getitem__)
+        for file, names in files.split(stem, specs, len(self._writers)).items():
+            writer = min(self._writers, key=self._writers.__getitem__)
             self._groups[stem].append(FilePlan(file, {name: outgoing[name] for name in names}, metadata, writer))
-            self._load[writer] += self._groups[stem][-1].nbytes
+            self._writers[writer] += self._groups[stem][-1].nbytes
         self._files += self._groups[stem]
         return [file.name for file in self._groups[stem]]
+
+    def _take_holders_of_rank_zero(self) -> None:
+        """Replicas each hold a full set of rows. The set that rank zero belongs to is the one written."""
+        own = list(dict.fromkeys(item.holders for file in self._files for item in file.tensors.values() if item.is_cut))
+        theirs = dict(zip(own, values.unpack(self._channel.broadcast(values.pack(own))), strict=True))
+        for file in self._files:
+            cut = {name: item for name, item in file.tensors.items() if item.is_cut}
+            file.tensors.update({name: replace(item, holders=theirs[item.holders]) for name, item in cut.items()})
 
     def _gather_ranks(
         self, models: Mapping[str, LiveModel], selected: Mapping[str, list[str]], per_rank: Any
@@ -243,9 +254,9 @@ class _Save:
     def _share_folder(self) -> None:
         channel = self._channel
         self._folder = Path(os.fsdecode(channel.broadcast(os.fsencode(self._draft.folder if self._draft else ""))))
-        if len(self._load) > 1:
+        if len(self._writers) > 1:
             with channel.step():
-                if channel.rank in self._load and not self._folder.is_dir():
+                if channel.rank in self._writers and not self._folder.is_dir():
                     raise SaveError(
                         f"Rank {channel.rank} cannot see {self._folder}, which rank 0 has just made. Several writers "
                         "need a shared file system: save to one, or use writers=1."

@@ -24,7 +24,8 @@ def open_path(
 
     `asked` names the models that the caller wants, and `tick` is called now and then during long work.
     """
-    path = folders.locate(path)
+    if not path.exists():
+        path = folders.locate(folders.absolute(path))
     if not path.exists():
         raise LoadError(f"{path} does not exist. To resume only if there is a checkpoint, ask sharded.latest first.")
     if manifest.is_ours(path):
