@@ -17,10 +17,12 @@ from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 _C: Any = torch._C
 T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Tensor subclasses
 
 FakeTensor = fake_tensor.FakeTensor
+without_fake_tensors: Any = fake_tensor.unset_fake_temporarily
 DispatchMode = _python_dispatch.TorchDispatchMode
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
@@ -54,17 +56,12 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
-def mark_as_parameter(tensor: Tensor) -> None:
-    """Make `isinstance(tensor, nn.Parameter)` true."""
-    tensor._is_param = True  # type: ignore[attr-defined]
-
-
 def hooks_of(param: Tensor) -> tuple[Any, Any]:
     """A plain tensor's gradient hooks and post-accumulate hooks: two ordered dicts, or None."""
     return param._backward_hooks, param._post_accumulate_grad_hooks
 
 
-def set_hooks(param: Tensor, hooks: Any, post_accumulate_hooks: Any) -> None:
+def set_hooks(param: Any, hooks: Any, post_accumulate_hooks: Any) -> None:
     param._backward_hooks = hooks or None
     param._post_accumulate_grad_hooks = post_accumulate_hooks or None
 
@@ -152,7 +149,7 @@ class Offstage:
 # Modules
 
 
-def parameter_table(module: nn.Module) -> Any:
+def parameter_table(module: Any) -> Any:
     return module._parameters
 
 
@@ -168,13 +165,31 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def remove_forward_hooks(module: nn.Module, chosen: Callable[[object], bool]) -> None:
-    """Remove hooks by value: handles do not survive a copy of the module."""
-    for table in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in table.items() if chosen(hook)]:
-            del table[key]
-            module._forward_hooks_always_called.pop(key, None)
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
+# The library's hooks have the same keys on every module. The compiler guards on a hook's key, and with the unique
+# ones that `register_forward_hook` gives out it would compile each block anew.
+_CALL_HOOKS, _INPUT_HOOK = -1, -2
+
+
+def add_call_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """`before` goes ahead of the other hooks. `after` runs even if the forward raises."""
+    module._forward_pre_hooks[_CALL_HOOKS] = before
+    module._forward_pre_hooks.move_to_end(_CALL_HOOKS, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks[_CALL_HOOKS] = after
+    module._forward_hooks_always_called[_CALL_HOOKS] = True
+
+
+def add_input_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """A forward pre-hook that is given the keyword arguments too."""
+    module._forward_pre_hooks[_INPUT_HOOK] = hook
+    module._forward_pre_hooks_with_kwargs[_INPUT_HOOK] = True
+
+
+def remove_hooks(module: nn.Module) -> None:
+    for key in (_CALL_HOOKS, _INPUT_HOOK):
+        module._forward_pre_hooks.pop(key, None)
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+        module._forward_hooks.pop(key, None)
+        module._forward_hooks_always_called.pop(key, None)
 
 
 def refresh_rnn_weights(rnn: Any, weights: dict[str, Any]) -> None:
@@ -189,6 +204,21 @@ def refresh_rnn_weights(rnn: Any, weights: dict[str, Any]) -> None:
 # Compiler and profiler
 
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+
+
+# `torch.compiler.disable`, without importing the compiler until the function is first called.
+uncompiled: Callable[[Any], Any] = torch._disable_dynamo
+
+
+def left_alone(function: F) -> F:
+    """Keep the compiler from picking up a callback, and what it calls, when torch calls it from uncompiled code.
+
+    This marks the function's code, and so costs nothing at a call.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def compile_in_use() -> bool:

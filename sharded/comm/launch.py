@@ -134,7 +134,7 @@ def _fresh_prefix(store: dist.Store, launch: _Launch) -> str:
     nonce = os.urandom(8).hex()
     if launch.rank:
         store.set(f"sharded/question/{launch.rank}", nonce)
-        prefix = store.get(f"sharded/answer/{nonce}").decode()
+        prefix: str = store.get(f"sharded/answer/{nonce}").decode()
         store.set(f"{prefix}/heard/{launch.rank}", "")
         return prefix
     deadline = time.monotonic() + store.timeout.total_seconds()

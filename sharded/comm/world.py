@@ -54,7 +54,7 @@ class World:
         cards = self._share([published, sockets.port, os.urandom(16).hex()], timeout)
         token = cards[0][2]
         self._store = dist.PrefixStore(f"sharded/{hash_of(token)}", store)
-        at_store = addresses.store_host(store)
+        at_store = addresses.store_host(store) or ""
         places = [(at_store if host == addresses.AT_STORE else host, port) for host, port, _ in cards]
         sockets.connect(bytes.fromhex(token), places, peers, timeout, status, tick)
         self.connected = True

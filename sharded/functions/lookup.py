@@ -13,7 +13,7 @@ def plain_module(model: nn.Module, function: str) -> nn.Module:
         raise TypeError(
             f"sharded.{function} takes a model, not a {type(model).__name__}. Pass the wrapped model first."
         )
-    return next(getattr(model, "_orig_mod", model).modules())  # type: ignore[no-any-return]
+    return next(getattr(model, "_orig_mod", model).modules())
 
 
 def state_of(model: nn.Module, function: str) -> runtime.Model:

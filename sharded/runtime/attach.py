@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
-from sharded.runtime.casting import CastInputs
 from sharded.tensor import ShardedParameter
+from sharded.torch_internals import left_alone
 
 if TYPE_CHECKING:
     from sharded.runtime.model import Model
@@ -30,6 +30,7 @@ class Table(dict[str, Any]):
     name = ""
     units: tuple[int, ...] = ()  # Those that a call of this module gathers.
 
+    @left_alone
     def __getitem__(self, key: str) -> Any:
         value = dict.__getitem__(self, key)
         if type(value) is ShardedParameter:
@@ -63,8 +64,6 @@ def model_of(module: nn.Module) -> Model | None:
 
 
 def _enter(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
     table = torch_internals.parameter_table(module)
     if table.model.problem is not None:
         raise ShardedError(table.model.problem)
@@ -72,11 +71,37 @@ def _enter(module: nn.Module, args: Any) -> None:
 
 
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
     model = torch_internals.parameter_table(module).model
     if model.problem is None:
         model.engine.passes.leave(module)
+
+
+# Under torch.compile, units are gathered at their edge, outside the compiled region. Inside it, hooks do nothing.
+
+
+@left_alone
+def _enter_unit(module: nn.Module, args: Any) -> None:
+    (_enter_uncompiled if torch.compiler.is_compiling() else _enter)(module, args)
+
+
+@left_alone
+def _leave_unit(module: nn.Module, args: Any, output: Any) -> None:
+    (_leave_uncompiled if torch.compiler.is_compiling() else _leave)(module, args, output)
+
+
+@left_alone
+def _enter_part(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _enter(module, args)
+
+
+@left_alone
+def _leave_part(module: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _leave(module, args, output)
+
+
+_enter_uncompiled, _leave_uncompiled = torch_internals.uncompiled(_enter), torch_internals.uncompiled(_leave)
 
 
 class Tree:
@@ -112,10 +137,11 @@ class Tree:
         root = self.modules[""]() if "" in self.modules else None
         self._adopt(dict(self.alive() if root is None else root.named_modules()))
         ignored = {id(param) for param in model.ignored}
+        edges = {"", *(layout.anchor for layout in model.blueprint.layouts)}
         for unit in model.units:
             unit.places, unit.rnns = [], []
         for name, module in self.alive():
-            table = table_of(module) or _install(module, model)
+            table = table_of(module) or _install(module, model, name in edges)
             if table.model is not model:
                 continue  # Another wrapped model, kept as an attribute of this one.
             table.name = name
@@ -144,23 +170,17 @@ class Tree:
         self._adopt(modules)  # They are not filled in yet. The first call attaches them.
 
 
-def _install(module: nn.Module, model: Model) -> Table:
+def _install(module: nn.Module, model: Model, is_edge: bool) -> Table:
     table = Table(torch_internals.parameter_table(module))
     table.model = model
     torch_internals.set_parameter_table(module, table)
-    if not isinstance(module, torch.jit.ScriptModule):
-        module.register_forward_pre_hook(_enter, prepend=True)
-        module.register_forward_hook(_leave, always_call=True)
+    torch_internals.add_call_hooks(module, *((_enter_unit, _leave_unit) if is_edge else (_enter_part, _leave_part)))
     return table
-
-
-def _is_ours(hook: object) -> bool:
-    return hook in (_enter, _leave) or isinstance(hook, CastInputs)
 
 
 def _uninstall(module: nn.Module) -> None:
     torch_internals.set_parameter_table(module, dict(torch_internals.parameter_table(module).items()))
-    torch_internals.remove_forward_hooks(module, _is_ours)
+    torch_internals.remove_hooks(module)
 
 
 def weightless_copy(module: nn.Module) -> nn.Module:
@@ -178,5 +198,5 @@ def weightless_copy(module: nn.Module) -> nn.Module:
         memo.update({id(v): v.detach().cpu() for v in vars(inner).values() if type(v) is Tensor and not v.is_leaf})
     duplicate = copy.deepcopy(next(module.modules()), memo)
     for inner in duplicate.modules():
-        torch_internals.remove_forward_hooks(inner, _is_ours)
+        torch_internals.remove_hooks(inner)
     return duplicate

@@ -33,6 +33,7 @@ class _End:
     def __init__(self, backward: Backward) -> None:
         self.backward: Backward | None = backward
 
+    @torch_internals.left_alone
     def __call__(self) -> None:
         backward, self.backward = self.backward, None
         if backward is not None:
@@ -66,9 +67,9 @@ class Backward:
             end = _End(self)
             self._end = weakref.ref(end)
             torch_internals.after_backward(end)
-            due = {one: models for one in self.tickets if (models := one.due())}
+            due = {one: found for one in self.tickets if (found := one.due())}
             self._involved, self._opened = list(due), False
-            models = {model for models in due.values() for model in models}
+            models = {model for found in due.values() for model in found}
             for model in list(self.engine.models.values()):
                 model.forget_wholes_if_lent()
             self._syncing = min((model for model in models if model.syncing), key=lambda m: m.id, default=None)

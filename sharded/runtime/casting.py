@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharded import torch_internals
+
 
 class CastInputs:
     """A forward pre-hook."""
@@ -18,6 +20,7 @@ class CastInputs:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
+    @torch_internals.left_alone
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return self._cast(args), self._cast(kwargs)
 
@@ -59,4 +62,4 @@ def cast_inputs(root: nn.Module, types: Mapping[int, torch.dtype]) -> None:
                 if id(param) in types:
                     sizes[types[id(param)]] += param.numel()
             if sizes:
-                module.register_forward_pre_hook(CastInputs(sizes.most_common(1)[0][0]), with_kwargs=True)
+                torch_internals.add_input_hook(module, CastInputs(sizes.most_common(1)[0][0]))

@@ -36,11 +36,12 @@ def intercept(model: Model) -> list[RemovableHandle]:
                     # Only a tensor that requires gradients takes a hook, but it keeps it while frozen.
                     trainable, param.requires_grad = param.requires_grad, True
                     bound = torch.utils.hooks.unserializable_hook(functools.partial(hook, weakref.ref(model), index))
-                    handles.append(Tensor.register_hook(param, bound))
+                    handles.append(Tensor.register_hook(param, bound))  # type: ignore[no-untyped-call]
                     param.requires_grad = trainable
     return handles
 
 
+@torch_internals.left_alone
 def _stray_gradient(reference: weakref.ref[Model], index: int, grad: Tensor | None) -> Tensor | None:
     if grad is None or (model := reference()) is None:
         return None
@@ -48,6 +49,7 @@ def _stray_gradient(reference: weakref.ref[Model], index: int, grad: Tensor | No
     return zeros_like(model.params[index])
 
 
+@torch_internals.left_alone
 def _ignored_gradient(reference: weakref.ref[Model], index: int, grad: Tensor | None) -> None:
     if grad is not None and (model := reference()) is not None:
         model.engine.passes.backward.receive_ignored(model, index, grad)
@@ -73,7 +75,7 @@ def accumulate(model: Model, index: int, whole: Tensor, dtype: torch.dtype) -> N
 def with_unreduced(model: Model, index: int, whole: Tensor | None) -> Tensor | None:
     """`whole` plus what `no_sync` has put aside for the parameter, which is taken out."""
     reference, grad = model.unreduced.pop(index, None), model.params[index].grad
-    if reference is None or grad is None or grad.cell is not reference():
+    if reference is None or grad is None or id(grad.cell) != id(reference()):
         return whole
     total = grad.cell.unreduced
     grad.cell.unreduced = PUT_OFF if total is not None and index in model.put_off else None

@@ -58,6 +58,7 @@ class Gather(torch.autograd.Function):
         return tuple([whole.detach() for whole in wholes])
 
     @staticmethod
+    @torch_internals.left_alone
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         ctx.job.model.engine.passes.backward.receive(ctx, grads)
         return (None,) * (len(grads) + 2)
@@ -70,7 +71,8 @@ def connect(model: Model, unit: Unit, wholes: dict[int, Tensor], exact: bool, ti
         if not positions:
             return None
         job = Job(model, unit, positions, exact, ticket)
-        outputs = Gather.apply(job, [wholes[at] for at in positions], *[unit.params[at] for at in positions])
+        apply: Any = Gather.apply
+        outputs = apply(job, [wholes[at] for at in positions], *[unit.params[at] for at in positions])
     wholes.update(zip(positions, outputs, strict=True))
     node = outputs[0].grad_fn
     if ticket is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from sharded import torch_internals
 from sharded.errors import ShardedError
 from sharded.tensor import Shard, ShardedParameter
 
@@ -24,6 +25,7 @@ def note_replaced(param: Tensor, name: str) -> None:
     vars(param)["sharded_replaced"] = name
 
 
+@torch_internals.left_alone
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     shards = [param for param in params if type(param) is ShardedParameter]
@@ -62,8 +64,8 @@ def _require_reduced(model: Model, params: list[Tensor]) -> None:
     for index in (*model.unreduced, *model.put_off):
         if id(param := model.params[index]) in held and param.grad is not None:
             param.grad.require_reduced("optimizer.step()")
-    for index, (name, param) in enumerate(model.blueprint.ignored.items()):
-        if model.unaveraged >> index & 1 and id(param) in held and param.grad is not None:
+    for index, (name, whole) in enumerate(model.blueprint.ignored.items()):
+        if model.unaveraged >> index & 1 and id(whole) in held and whole.grad is not None:
             raise ShardedError(
                 f"The gradient of {name} is still unreduced, so optimizer.step() cannot use it: its last backward ran "
                 "under no_sync(). Run the last backward of each step outside no_sync()."

@@ -156,7 +156,7 @@ class Passes:
         if torch.is_autocast_enabled(model.placement.device.type) and not torch_internals.compile_in_use():
             frozen = any(not param.requires_grad for number in table.units for param in model.units[number].params)
             if frozen and (contexts or saved.is_saving()):
-                contexts.append(saved.CastWatcher())
+                contexts.append(saved.CastWatcher())  # type: ignore[no-untyped-call]
         for context in contexts:
             context.__enter__()
             frame.contexts.append(context)
@@ -246,7 +246,7 @@ class Passes:
         whole, forward = self.whole(model, unit), self.forward
         tensors, node = dict(enumerate(whole.tensors)), None
         if differentiable:
-            node = graph.connect(model, unit, tensors, False, forward and forward.ticket)
+            node = graph.connect(model, unit, tensors, False, forward.ticket if forward else None)
         for at, param in enumerate(unit.params):
             if attributes := param.user_attributes():
                 vars(tensors[at]).update(attributes)

@@ -44,10 +44,10 @@ class Reference(NamedTuple):
 
     def _restore_plain(self) -> Tensor:
         model, source = self.model, self.source
-        param = model.params[source.index]
+        param = model.params[source.number]
         if param.cell.version != self.version:
             raise RuntimeError(f"{_EDITED}: {param.spec.name} has changed since the forward. Step after the backward.")
-        whole = model.engine.passes.unpack(model, source.index, source.exact, self.ticket)
+        whole = model.engine.passes.unpack(model, source.number, source.exact, self.ticket)
         if source.cast is not None:
             whole = whole.to(source.cast)
         if whole.dtype == self.dtype:
@@ -69,9 +69,9 @@ class Saver(torch.autograd.graph.saved_tensors_hooks):
             return (plain and _refer_to(tensor, ticket)) or (outer_pack(tensor),)
 
         def unpack(saved: Any) -> Tensor:
-            return saved.restore() if type(saved) is Reference else outer_unpack(saved[0])  # type: ignore[no-any-return]
+            return saved.restore() if type(saved) is Reference else outer_unpack(saved[0])
 
-        super().__init__(pack, unpack)
+        super().__init__(torch_internals.left_alone(pack), torch_internals.left_alone(unpack))
 
 
 _PLAIN = (Tensor, torch_internals.FakeTensor)
@@ -119,7 +119,7 @@ def _reference(tensor: Tensor, source: Source, ticket: Ticket | None) -> Referen
     if model is None or source.stamp != model.stamp or tensor.is_conj() or tensor.is_neg():
         return None
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return Reference(model, source, model.params[source.index].cell.version, tensor.dtype, geometry, ticket)
+    return Reference(model, source, model.params[source.number].cell.version, tensor.dtype, geometry, ticket)
 
 
 def _refer_to_part(tensor: Any, ticket: Ticket | None) -> Reference | None:
@@ -158,7 +158,7 @@ class CastWatcher(torch_internals.DispatchMode):
             weight, source = args[0], source_of(args[0])
             if source is None or source.cast is not None or (model := source.model()) is None:
                 return result
-            cut = model.params[source.index].spec.cut
+            cut = model.params[source.number].spec.cut
             if (weight.shape, weight.stride(), result.stride()) == (cut.shape, cut.strides, cut.strides):
                 if result.device == weight.device and version_of(weight) == source.version:
                     mark_source(result, source._replace(version=0, cast=result.dtype))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sharded import torch_internals
-from sharded.comm import Transfer
+from sharded.comm import Item, Transfer
 from sharded.runtime.gradients import Ledger
 from sharded.schedule import Key
 
@@ -45,7 +45,7 @@ class Traffic:
     def start(self, model: Model, keys: Sequence[Key]) -> None:
         """Issue gathers, or reduces, of one model as one transfer."""
         op = keys[0].entry.op
-        items, indices, spans = [], [], {}
+        items, indices, spans = list[Item](), list[int](), dict[Key, slice]()
         tensors: list[Any] = []
         for key in keys:
             unit = model.units[key.entry.unit]

@@ -53,7 +53,7 @@ class Source(NamedTuple):
     """Left on a storage that holds a whole weight, or a cast of one, to say how it can be had again."""
 
     model: weakref.ref[Model]
-    index: int
+    number: int  # Of the parameter, in the model.
     exact: bool  # In the shard's own type, not the compute type.
     stamp: int
     version: int

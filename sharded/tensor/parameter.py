@@ -41,6 +41,7 @@ def _native(name: str) -> Any:
     """A property of every tensor, without the detour through `__torch_function__`. Optimizers read these often."""
     descriptor = getattr(TensorBase, name)
 
+    @torch_internals.left_alone
     def get(self: Tensor) -> Any:
         with without_torch_function():
             return descriptor.__get__(self)
@@ -69,13 +70,13 @@ class ShardedParameter(Shard, nn.Parameter):
 
     requires_grad = _native("requires_grad")
     shape = _native("shape")
-    dtype = property(lambda self: self.local.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self.local.device)  # type: ignore[assignment]
+    dtype = property(lambda self: self.local.dtype)
+    device = property(lambda self: self.local.device)
 
     def _set_grad(self, value: Tensor | None) -> None:
         _GRAD.fset(self, None if value is None else self.as_shard(value))
 
-    grad = property(_GRAD.fget, _set_grad, lambda self: self._set_grad(None))  # type: ignore[assignment]
+    grad = property(_GRAD.fget, _set_grad, lambda self: self._set_grad(None))
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         return self._register(self.gradient_hooks[0], hook)
@@ -110,6 +111,7 @@ class ShardedParameter(Shard, nn.Parameter):
         return duplicate
 
     @classmethod
+    @torch_internals.left_alone
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         used = _arguments_used(func)
@@ -172,7 +174,7 @@ def _differentiate(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | 
     """`torch.autograd.grad`, with the average over the ranks for each parameter among `inputs`."""
     owner = next((p.owner() for p in inputs if isinstance(p, ShardedParameter) and p.owner() is not None), None)
     if owner is None:
-        return torch.autograd.grad(outputs, inputs, **options)
+        return tuple(torch.autograd.grad(outputs, inputs, **options))
     lenient = {**options, "allow_unused": True, "materialize_grads": False}
     grads = owner.differentiate(inputs, lambda: torch.autograd.grad(outputs, inputs, **lenient))
     for index, (tensor, grad) in enumerate(zip(inputs, grads, strict=True)):

@@ -59,7 +59,7 @@ class Stray(Tensor):
 
     full_tensor = to_local
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Stray({self.problem})"
 
 

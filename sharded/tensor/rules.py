@@ -255,7 +255,7 @@ def _on_wholes(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             replaced = operator.name in _OVERWRITES and operand is source and operand is args[0]
             wholes[id(source.local)] = _blank(source) if replaced else _gather(operator, source)
         whole = wholes[id(source.local)]
-        stand_ins[id(operand)] = operand.take(whole) if isinstance(operand, ShardView) else whole
+        stand_ins[id(operand)] = operand.cut_out(whole) if isinstance(operand, ShardView) else whole
     whole_args, whole_kwargs = torch_internals.map_tensors(ActsAsWhole, lambda t: stand_ins[id(t)], (args, kwargs))
     result = operator.func(*whole_args, **whole_kwargs)
 
@@ -269,7 +269,7 @@ def _on_wholes(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _source(operand: Any) -> Shard:
-    return operand.source if isinstance(operand, ShardView) else operand  # type: ignore[no-any-return]
+    return operand.source if isinstance(operand, ShardView) else operand
 
 
 def _blank(shard: Shard) -> Tensor:

@@ -24,6 +24,7 @@ class ActsAsWhole(Tensor):
     __torch_function__ = torch_internals.NO_TORCH_FUNCTION
 
     @classmethod
+    @torch_internals.left_alone
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return ActsAsWhole.apply_rules(func, args, kwargs or {})
 
@@ -149,7 +150,7 @@ class Shard(ActsAsWhole):
         self.local.share_memory_()
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         rows, placement = self.rows, self.spec.placement
         return (
             f"{type(self).__name__}(shape={list(self.spec.shape)}, rows {rows.start}:{rows.stop} "

@@ -16,10 +16,10 @@ class ShardView(ActsAsWhole):
     """Holds no data. A use gathers `source` and takes the view then, and an edit is written back to `source`."""
 
     source: Shard
-    take: Callable[[Tensor], Tensor]  # From the whole of `source` to this view.
+    cut_out: Callable[[Tensor], Tensor]  # From the whole of `source` to this view.
     outline: Tensor  # The same view of a tensor on the meta device.
 
-    def __new__(cls, source: Shard, take: Callable[[Tensor], Tensor], outline: Tensor) -> ShardView:
+    def __new__(cls, source: Shard, cut_out: Callable[[Tensor], Tensor], outline: Tensor) -> ShardView:
         with torch.inference_mode(source.local.is_inference()):
             self = torch_internals.make_wrapper(
                 cls,
@@ -29,25 +29,25 @@ class ShardView(ActsAsWhole):
                 device=source.local.device,
                 storage_offset=outline.storage_offset(),
             )
-        self.source, self.take, self.outline = source, take, outline
+        self.source, self.cut_out, self.outline = source, cut_out, outline
         return self
 
     def __init__(self, *arguments: Any) -> None:
         pass
 
     def full_tensor(self) -> Tensor:
-        return self.take(self.source.full_tensor())
+        return self.cut_out(self.source.full_tensor())
 
     @property
     def data(self) -> Tensor:
         source: Any = self.source.data
-        return ShardView(source, self.take, self.outline)
+        return ShardView(source, self.cut_out, self.outline)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         raise AttributeError("A view of a shard cannot be given other data. Use copy_() to change its values.")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"ShardView(shape={list(self.outline.shape)}, of {self.source.spec.name}; sharded.full() gives its value)"
         )
@@ -56,14 +56,14 @@ class ShardView(ActsAsWhole):
         raise TypeError("A view of a shard cannot be pickled. Pickle sharded.full(view) instead.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return ShardView(self.source.__deepcopy__(memo), self.take, self.outline)
+        return ShardView(self.source.__deepcopy__(memo), self.cut_out, self.outline)
 
 
 def view_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of a view operator, without communication."""
     base, *rest = args
     if isinstance(base, ShardView):
-        source, before, outline = base.source, base.take, base.outline
+        source, before, outline = base.source, base.cut_out, base.outline
     else:
         source, before = base.alias(), _itself
         outline = torch.empty_strided(base.spec.shape, base.spec.strides, dtype=base.local.dtype, device="meta")
