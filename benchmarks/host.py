@@ -3,8 +3,10 @@
     python -m benchmarks.host
 
 One process plays rank zero of torch's fake process group, which sends nothing, on units too small for their arithmetic
-to matter. Added time is the time of a forward or a backward above the plain model's, over the number of units. The
-fake group fills a gather's output piece by piece, which takes longer at large W; that is part of both systems' figures.
+to matter. Added time is the time of a forward or a backward above the plain model's, over the number of units.
+
+The stock fake group cuts each collective's tensor into W pieces, and at W = 1024 that takes longer than either system
+does. So here its gathers and reduces return at once, for both systems. --stock-group leaves them as they are.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,6 +35,12 @@ from benchmarks.launch import interleave
 SYSTEMS = ("plain", "sharded", "fsdp2")
 ROWS, WIDTH = 1024, 4
 WARMUP = 3
+# The methods of a process group that gather or reduce, under their present and their older names.
+COLLECTIVES = (
+    *("all_gather_single", "all_gather_single_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+)
 
 
 class Unit(nn.Module):
@@ -53,27 +62,35 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=report.positive, default=32, help="units; growth is to ten times as many")
     parser.add_argument("--steps", type=report.positive, default=10, help="timed steps in a round")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--stock-group", action="store_true", help="count the fake group's own work too")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Gathers leave their outputs unfilled, and denormal numbers are slow.
     device = torch.device(args.device)
 
     added = []
     for world_size in args.worlds:
-        with fake_group(world_size):
+        with fake_group(world_size, args.stock_group):
             added += added_time(args.layers, args.rounds, args.steps, device)
     print(f"Host time added to each of {args.layers} units\n\n{report.table(list(map(show_added, added)))}\n")
 
-    with fake_group(args.worlds[0]):
+    with fake_group(args.worlds[0], args.stock_group):
         grown = growth(args.layers, args.rounds, args.steps, device)
     print(f"Ten times the layers, at W = {args.worlds[0]}\n\n{report.table(list(map(show_growth, grown)))}")
-    report.write_json(args.json, layers=args.layers, device=args.device, added=added, growth=grown)
+    settings = {"layers": args.layers, "device": args.device, "stock_group": args.stock_group}
+    report.write_json(args.json, **settings, added=added, growth=grown)
 
 
 @contextlib.contextmanager
-def fake_group(world_size: int) -> Iterator[None]:
+def fake_group(world_size: int, stock: bool) -> Iterator[None]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    finished = dist.all_reduce(torch.zeros(1), async_op=True)
     try:
-        yield
+        with contextlib.ExitStack() as patches:
+            for name in COLLECTIVES:
+                if hasattr(dist.ProcessGroup, name) and not stock:
+                    patches.enter_context(mock.patch.object(dist.ProcessGroup, name, lambda *_, **__: finished))
+            yield
     finally:
         gc.collect()  # Models go before their process group.
         dist.destroy_process_group()

@@ -9,9 +9,11 @@ import contextlib
 import json
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,6 +47,10 @@ def launch(function: str, ranks: int, device: str, **arguments: Any) -> Any:
     _launches += 1
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         order = {"function": function, "arguments": arguments, "device": device, "folder": folder, "id": _launches}
+        # A request to terminate must unwind this block too, or the ranks would run on.
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, handler)
         children = []
         for place in _places(ranks):
             command = [sys.executable, "-m", "benchmarks.launch", json.dumps(order)]
