@@ -143,7 +143,7 @@ class Rank:
 
 
 class Job:
-    """`Job(size, seed).run(programs)` fails if the ranks' collectives differ, a need goes unmet, or a rank never ends."""
+    """`Job(size).run(programs)` fails if collectives differ between ranks, a need goes unmet, or a rank hangs."""
 
     def __init__(self, size: int, seed: int = 0, *, static: bool = False) -> None:
         self.size, self.static, self.rng = size, static, random.Random(seed)
