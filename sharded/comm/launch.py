@@ -103,6 +103,11 @@ def _find_launch() -> _Launch | None:
             f"{size}={variables[size]} says that {launcher} started this process, but {rank}={variables.get(rank)} is "
             f"not one of its ranks. Start the job with torchrun, or unset {size} to run alone."
         )
+    if "PMIX_RANK" in variables and not any(size in variables for size, _, _ in _LAUNCHERS.values()):
+        raise ShardedError(
+            "An MPI launcher started this process, but does not say how many ranks there are. "
+            "Export WORLD_SIZE, RANK, MASTER_ADDR and MASTER_PORT to every rank, or start the job with torchrun."
+        )
     return None
 
 

@@ -20,7 +20,7 @@ class Pool:
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         size = numel * dtype.itemsize
-        if size < POOLED_BYTES or self.device.type != "cpu":
+        if not POOLED_BYTES <= size <= self.spare_bytes or self.device.type != "cpu":
             return torch.empty(numel, dtype=dtype, device=self.device)
         for storage in reversed(self._storages):
             if storage.nbytes() == size and not torch_internals.holders_of(storage):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sharded import runtime
 from sharded.functions.lookup import plain_module, state_of
 from sharded.layout import Selector, select_names
+from sharded.recompute import undo_recompute
 from sharded.tensor import ShardedParameter, Stray
 from sharded.tensor.shard import ActsAsWhole
 
@@ -100,4 +101,6 @@ def unwrap(model: nn.Module) -> nn.Module:
     state = state_of(model, "unwrap")
     module = plain_module(model, "unwrap")
     runtime.unwrap(state)
+    for inner in getattr(model, "_recomputed", ()):
+        undo_recompute(inner)
     return module

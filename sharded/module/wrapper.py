@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from sharded import runtime
 from sharded.errors import ShardedError
 from sharded.layout import Selector
-from sharded.module import arguments
+from sharded.module import arguments, filling
 from sharded.recompute import recompute as turn_on_recomputation
 from sharded.runtime.options import DEFAULT_TIMEOUT, check_timeout, parse_bytes
 from sharded.tensor import Shard, Stray, interchange
@@ -43,6 +43,8 @@ class ShardedModule(nn.Module):
         reduce_dtype: The type in which gradients are summed. None is at least float32.
         cast_inputs: Cast floating-point inputs to `param_dtype`.
         recompute: Recompute the activations of every unit (True), or of a selector's modules.
+        init: What fills a module that was built on the meta device: a checkpoint's path, a function that is called
+            with each submodule, None for the modules' own initializers, or a list, each filling what is left.
         offload: Keep shards, gradients and optimizer state in host memory.
         memory_budget: Bytes, or text such as "4GiB", of whole weights that stage 3 may keep for the backward.
         sync_buffers: Give all ranks rank zero's buffers before each training forward, as DDP does.
@@ -66,6 +68,7 @@ class ShardedModule(nn.Module):
         reduce_dtype: torch.dtype | None = None,
         cast_inputs: bool = True,
         recompute: bool | Selector = False,
+        init: filling.Init = None,
         offload: bool = False,
         memory_budget: int | str | None = None,
         sync_buffers: bool = True,
@@ -78,12 +81,14 @@ class ShardedModule(nn.Module):
         )
         request = arguments.make_request(module, options, units, ignore, param_dtype)
         recomputed = arguments.modules_to_recompute(request, recompute)
-        runtime.wrap(request, arguments.find_placement(request, process_group, mesh, device))
+        sources = filling.sources_of(init, request)
+        state = runtime.wrap(request, arguments.find_placement(request, process_group, mesh, device))
+        filling.fill(state, request, sources)
         for inner in recomputed:
             turn_on_recomputation(inner)
         super().__init__()
         del vars(self)["training"]
-        vars(self).update({name: vars(module)[name] for name in _SHARED}, module=module)
+        vars(self).update({name: vars(module)[name] for name in _SHARED}, module=module, _recomputed=recomputed)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _unwinding(_state(self)):

@@ -137,19 +137,22 @@ class Backward:
     def receive_ignored(self, model: Model, index: int, grad: Tensor) -> None:
         """Autograd adds an ignored parameter's gradient to `.grad` itself. The close averages that."""
         param, name = model.ignored[index], list(model.blueprint.ignored)[index]
-        if self._captured is not None or self.engine.size == 1:
+        if self._captured is not None:
             return
-        _check_dense(name, grad)
         before, after = torch_internals.hooks_of(param)
-        if len(before) > 1 or after or not _accumulates(torch.autograd.graph.get_gradient_edge(param).node):
-            raise ShardedError(
-                f"{name} is in ignore=, so its gradient is averaged only at the end of backward(): its hooks, or "
-                "torch.autograd.grad, would get one rank's own. Read `.grad` after backward(), or do not ignore it."
-            )
+        if self.engine.size > 1:
+            _check_dense(name, grad)
+            if len(before) > 1 or after or not _accumulates(torch.autograd.graph.get_gradient_edge(param).node):
+                raise ShardedError(
+                    f"{name} is in ignore=, so its gradient is averaged only at the end of backward(): its hooks, or "
+                    "torch.autograd.grad, would get one rank's own. Read `.grad` after backward(), or do not ignore it."
+                )
         self.join()
         model.unaveraged |= 1 << index
         if model.syncing:
             self.open(model, reducing=True)
+        else:
+            gradients.UNAVERAGED.add(model)
 
     def _is_wanted(self, param: ShardedParameter, leaf: Any) -> bool:
         if self._captured is not None:

@@ -24,6 +24,8 @@ requires_grad: Callable[[Tensor], bool] = torch_internals.TensorBase.requires_gr
 grad_of: Callable[[Tensor], Any] = torch_internals.TensorBase.grad.__get__
 # In the place of a gradient's unreduced sum: its rows are reduced, but not yet averaged among the replicas.
 PUT_OFF = torch.zeros((), device="meta")
+# Models with an ignored parameter whose gradient may be this rank's own. Nothing on the parameter leads to them.
+UNAVERAGED: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def intercept(model: Model) -> list[RemovableHandle]:

@@ -65,7 +65,7 @@ class Gather(torch.autograd.Function):
 
 
 def connect(model: Model, unit: Unit, wholes: dict[int, Tensor], exact: bool, ticket: Ticket | None) -> Any:
-    """Replace the wholes (by position) of trainable parameters with tensors that lead back to them. Returns the node."""
+    """Replace the wholes (by position) of trainable parameters with tensors that lead to them. Returns the node."""
     with torch_internals.without_torch_function():
         positions = [at for at in wholes if requires_grad(unit.params[at])]
         if not positions:

@@ -84,8 +84,10 @@ class Model:
         self.offloaded = False  # Inside `sharded.offloaded`.
         self.counts = Counts()
         self.baseline = self.engine.totals(placement)
-        # Enough for the buffers of a running unit, the next one, and a reduce, to be used again.
-        self.spare_bytes = 2 * max((self.entry("gather", unit).size for unit in self.units), default=0)
+        # Enough for the buffers of a running block and the next one to be used again. A unit that is one of a kind,
+        # such as an embedding, is not worth the memory.
+        sizes = Counter(self.entry("gather", unit).size for unit in self.units)
+        self.spare_bytes = 2 * max((size for size, count in sizes.items() if count > 2), default=0)
         for index, param in enumerate(self.params):
             param.cell.owner, param.cell.index = weakref.ref(self), index
         self.hook_handles = gradients.intercept(self)

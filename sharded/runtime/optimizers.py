@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
+from sharded.runtime import gradients
 from sharded.tensor import Shard, ShardedParameter
 
 if TYPE_CHECKING:
@@ -35,13 +36,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 f"This optimizer holds {name} as it was before wrapping. A tensor-parallel parameter is replaced when "
                 "it is sharded, so make the optimizer after ShardedModule."
             )
-    if not shards and optimizer not in _FITTED:
+    if not shards and optimizer not in _FITTED and not gradients.UNAVERAGED:
         return
     owners: Any = {reference() for reference in {param.cell.owner for param in shards} if reference is not None}
     models: list[Model] = sorted(owners - {None}, key=lambda model: model.id)
     # A closure runs its backward after this point.
     if not (kwargs.get("closure") or any(args[1:])):
-        for model in models:
+        for model in (*models, *gradients.UNAVERAGED):
             _require_reduced(model, params)
     for engine in dict.fromkeys(model.engine for model in models):
         own = [model for model in models if model.engine is engine]
@@ -49,7 +50,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         engine.together("step", tuple(model.id for model in own), static=own[0].options.static)
     for model in models:
         model.steps += 1
-        model.was_read = False
+        model.was_read = False  # That meeting stands for the one before a write.
+        model.forget_wholes()
+    if not shards and optimizer not in _FITTED:
+        return
     if optimizer not in _FITTED:
         optimizer.register_load_state_dict_post_hook(fit_state)
     if _FITTED.get(optimizer) != len(shards):

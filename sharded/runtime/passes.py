@@ -306,7 +306,7 @@ class Passes:
 
 
 def _install(unit: Unit, binding: Binding) -> None:
-    """Make the wholes plain attributes, which are found without the parameter table and which the compiler can trace."""
+    """Make the wholes plain attributes, which are found without the parameter table and can be compiled."""
     # Without autograd each lookup goes through the table, which would notice `torch.enable_grad()`.
     if binding.installed or not (binding.differentiable or unit.rnns or torch_internals.compile_in_use()):
         return

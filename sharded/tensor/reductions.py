@@ -108,6 +108,13 @@ def _total(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
     return rule
 
 
+def _mean(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (kwargs.get("dtype") or args[0].dtype) not in (torch.float32, torch.float64):
+        return NotImplemented  # In half precision the sum could overflow where the mean does not.
+    total = _total(torch.sum)(operator, args, kwargs)
+    return total if total is NotImplemented else total / args[0].numel()
+
+
 def _overflow_check(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """GradScaler's check: an overflow in one rank's rows must make all ranks skip the step."""
     grads, found, scale = args
@@ -128,6 +135,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_foreach_norm": _foreach_norm,
     "linalg_vector_norm": _vector_norm,
     "sum": _total(torch.sum),
+    "mean": _mean,
     "any": _total(torch.any),
     "all": _total(torch.all),
     "_amp_foreach_non_finite_check_and_unscale_": _overflow_check,

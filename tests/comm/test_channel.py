@@ -1,0 +1,65 @@
+"""The control channel, with its ranks as threads."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sharded.comm import Fault, Late, Sockets
+
+TOKEN = bytes(range(16))
+
+
+@pytest.fixture
+def pair():
+    ends = [Sockets("127.0.0.1", rank) for rank in (0, 1)]
+    addresses = [("127.0.0.1", end.port) for end in ends]
+    for end in reversed(ends):
+        end.connect(TOKEN, addresses, {1 - end.rank}, 30, lambda rank=end.rank: f"I am {rank}", lambda: None)
+    yield ends
+    for end in ends:
+        end.close("done", orderly=True)
+
+
+def soon():
+    return time.monotonic() + 30
+
+
+def test_large_messages_cross_without_deadlock(pair):
+    def swap(end):
+        end.send(1 - end.rank, bytes([end.rank]) * 2**23)
+        return end.receive(1 - end.rank, soon())
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(swap, pair)) == [b"\1" * 2**23, b"\0" * 2**23]
+
+
+def test_a_wait_that_runs_out_leaves_the_channel_working(pair):
+    with pytest.raises(Late):
+        pair[0].receive(1, time.monotonic() + 0.01)
+    pair[1].send(0, "late")
+    assert pair[0].receive(1, soon()) == "late"
+
+
+def test_what_a_rank_sent_before_it_left_arrives_and_then_its_reason(pair):
+    pair[1].send(0, "last")
+    pair[1].close("rank 1 is done", orderly=True)
+    assert pair[0].receive(1, soon()) == "last"
+    with pytest.raises(Fault, match="rank 1 is done"):
+        pair[0].receive(1, soon())
+
+
+def test_only_callers_with_the_token_of_the_job_get_an_answer(pair):
+    with socket.create_connection(("127.0.0.1", pair[0].port), 30) as stranger:
+        stranger.sendall(b"\xff" * 20)
+        assert stranger.recv(100) == b""
+    assert pair[1].ask(0) == "I am 0"
+
+
+def test_a_rank_that_cannot_be_reached_is_named_with_the_cure():
+    gone, end = Sockets("127.0.0.1", 0), Sockets("127.0.0.1", 1)
+    gone.close("")
+    with pytest.raises(Fault, match="cannot reach rank 0 .* GLOO_SOCKET_IFNAME"):
+        end.connect(TOKEN, [("127.0.0.1", gone.port), ("127.0.0.1", end.port)], {0}, 30, str, str)
+    end.close("")

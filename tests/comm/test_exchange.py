@@ -1,0 +1,53 @@
+"""The data path, with tensors on both sides of the size at which they are packed."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sharded.comm import Item
+from sharded.comm.pool import POOLED_BYTES, Pool
+from sharded.layout import Cut
+from sharded.runtime import default_engine
+
+SHAPES = [(1025, 1024), (1200, 900), (1, 400_000), (7, 3), (1,), (), (0, 2), (6, 2)]
+
+
+def wholes_of(rank):
+    generator = torch.Generator().manual_seed(rank)
+    return [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in SHAPES]
+
+
+@pytest.mark.parametrize("backend", ["gloo", "collectives"])
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_gather_and_reduce_move_large_small_uneven_and_empty_tensors(ranks, world):
+    def program():
+        engine, rank = default_engine(), dist.get_rank()
+        engine.together("test")
+        exchange = engine.placement(torch.device("cpu")).exchange
+        mine = wholes_of(rank)
+        items = [Item(Cut.of(whole, world), whole.dtype) for whole in mine]
+
+        def finished(transfer):
+            transfer.wait(60)
+            return transfer.finish()
+
+        means = [sum(terms) / world for terms in zip(*map(wholes_of, range(world)), strict=True)]
+        rows = finished(exchange.reduce(mine, items))
+        torch.testing.assert_close(rows, [item.cut.take(mean, rank) for item, mean in zip(items, means, strict=True)])
+        torch.testing.assert_close(mine, wholes_of(rank), rtol=0, atol=0)
+        halves = [item._replace(dtype=torch.bfloat16) for item in items]
+        torch.testing.assert_close(finished(exchange.gather(rows, halves)), [mean.bfloat16() for mean in means])
+
+    ranks.run(program, world=world)
+
+
+def test_a_buffer_is_used_again_only_when_nothing_refers_to_it():
+    pool = Pool(torch.device("cpu"))
+    pool.spare_bytes = 4 * POOLED_BYTES
+    first = pool.take(POOLED_BYTES, torch.uint8)
+    address, view = first.data_ptr(), first[5:].detach()
+    del first
+    second = pool.take(POOLED_BYTES, torch.uint8)
+    assert second.data_ptr() != address
+    del view
+    assert pool.take(POOLED_BYTES // 4, torch.float32).data_ptr() == address

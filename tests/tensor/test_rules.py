@@ -1,0 +1,176 @@
+"""A shard gives the whole tensor's result for any operator, and gathers only where it must."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import sharded
+
+
+def linear(seed=0, **options):
+    torch.manual_seed(seed)
+    return nn.Linear(4, 5, dtype=torch.float64, **options)
+
+
+def ramp(*shape):
+    return torch.linspace(-1, 1, torch.Size(shape).numel(), dtype=torch.float64).view(shape)
+
+
+LOCAL = [
+    lambda t: t * 2 + t.abs(),
+    lambda t: torch.where(t > 0, t, 0.0),
+    lambda t: t.float(),
+    lambda t: t.clone().add_(ramp(4)).mul_(ramp(5, 1)),
+    lambda t: torch.mul(t, t, out=torch.empty_like(t)),
+    lambda t: torch._foreach_mul([t, t + 1], 3),
+    lambda t: torch._foreach_add([t, ramp(3)], [t, ramp(3)]),
+    lambda t: t.new_zeros(2, 2),
+    lambda t: t.view(5, 4).contiguous().to(t.dtype).neg(),
+    lambda t: [t.sum(), t.mean(), (t > 0).any(), (t > 0).all(), (t > 0).sum(), t.square().sum().sqrt()],
+    lambda t: [torch.linalg.vector_norm(t, order) for order in (0, 1, 2, 3.5, -1, float("inf"), -float("inf"))],
+    lambda t: [t.norm(), *torch._foreach_norm([t, ramp(3), t * 2])],
+]
+GATHERING = [
+    lambda t: t @ t.T,
+    lambda t: t * ramp(5, 4),
+    lambda t: [t.sum(0), t.max(), t.argmax(), t.std(), t.norm(dim=1), t.cumsum(0), t.softmax(0)],
+    lambda t: [t[1], t[:, 1:3], t[torch.tensor([4, 0])], t[t > 0], t.reshape(2, 10), *t.split(2), t.T.contiguous()],
+    lambda t: [torch.cat([t, t]), torch.linalg.svdvals(t), *t.topk(2, dim=0)],
+    lambda t: [t.tolist(), torch.tensor(t.numpy()), t[0, 0].item(), torch.equal(t, ramp(5, 4))],
+    lambda t: ramp(5, 4).add_(t),
+    lambda t: t[3].fill_(2) + t[2:].T.mul_(3).sum() + t.view(-1)[::3].add_(t[0, 1]).sum(),
+    lambda t: t.index_put_((torch.tensor([0, 4]),), ramp(4)).tril_(),
+    lambda t: [torch.manual_seed(1) and None, nn.init.orthogonal_(t), nn.init.trunc_normal_(t), t * torch.rand_like(t)],
+]
+
+
+def whole(value):
+    if isinstance(value, list | tuple):
+        return [whole(item) for item in value]
+    return sharded.full(value).detach().clone() if isinstance(value, torch.Tensor) else value or 0
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_operators_give_the_whole_result_and_local_ones_gather_nothing(ranks, world, mode):
+    def program():
+        model = sharded.ShardedModule(linear())
+        for number, operator in enumerate(LOCAL + GATHERING):
+            for take in (lambda param: param.data, lambda param: param.detach() * 1):
+                plain = linear()
+                model.load_state_dict(plain.state_dict())
+                before = sharded.stats(model).operator_gathers
+                with mode():
+                    shard, tensor = take(model.weight), take(plain.weight)
+                    result = operator(shard)
+                    gathers = sharded.stats(model).operator_gathers - before
+                    actual, expected = whole([result, shard]), whole([operator(tensor), tensor])
+                torch.testing.assert_close(actual, expected, msg=lambda text, n=number: f"operator {n}: {text}")
+                assert (gathers == 0) == (operator in LOCAL), number
+
+    ranks.run(program, world=world)
+
+
+@pytest.mark.parametrize("how", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+def test_sgd_adamw_clipping_and_repr_make_no_gather(ranks, how):
+    def program():
+        model = sharded.ShardedModule(linear())
+        model(ramp(4)).sum().backward()
+        before = sharded.stats(model)
+        assert type(nn.utils.clip_grad_norm_(model.parameters(), 0.1)) is torch.Tensor
+        torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=0.1, **how).step()
+        torch.optim.AdamW(model.parameters(), amsgrad=True, **how).step()
+        if dist.get_rank() == 0:
+            assert "rows 0:3 on rank 0 of 2" in repr(model.weight) + repr(model.weight.grad[0]) + f"{model.weight}"
+        after = sharded.stats(model)
+        assert (after.gathers, after.operator_gathers) == (before.gathers, 0)
+
+    ranks.run(program)
+
+
+def test_a_nan_in_the_rows_of_one_rank_reaches_every_norm(ranks):
+    def program():
+        shard = sharded.ShardedModule(linear()).weight.detach().clone()
+        shard[4, 0] = float("nan")
+        return [bool(shard.norm(order).isnan()) for order in (2, float("inf"))]
+
+    assert ranks.run(program) == [[True, True]] * 2
+
+
+def test_weights_swapped_in_and_out_through_data_come_back(ranks):
+    def program():
+        model, plain = sharded.ShardedModule(linear(bias=False), stage=2), linear(bias=False)
+        backup = model.weight.data
+        model.weight.data = ramp(5, 4)
+        torch.testing.assert_close(model(ramp(4)), ramp(5, 4) @ ramp(4))
+        torch.testing.assert_close(sharded.full(backup), plain.weight)
+        model.weight.data = backup
+        torch.testing.assert_close(model(ramp(4)), plain(ramp(4)))
+
+    ranks.run(program)
+
+
+def test_torch_distributed_checkpoint_saves_and_loads_model_and_optimizer(ranks, tmp_path):
+    def state(seed):
+        model = sharded.ShardedModule(linear(seed))
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(ramp(4) + seed).square().sum().backward()
+        optimizer.step()
+        return model, optimizer, {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    def program(seed, act):
+        model, optimizer, both = state(seed)
+        act(both, checkpoint_id=tmp_path)
+        return whole([model.weight, optimizer.state[model.weight]["exp_avg"]])
+
+    torch.testing.assert_close(ranks.run(program, 0, dcp.save)[0], ranks.run(program, 1, dcp.load, world=3)[2])
+
+
+def test_what_a_shard_cannot_do_is_refused_with_the_cure(ranks):
+    def program():
+        model = sharded.ShardedModule(linear())
+        weight = model.weight
+        with pytest.raises(sharded.ShardedError, match="t_ would change the shape .* sharded.full"):
+            weight.data.t_()
+        with pytest.raises(sharded.ShardedError, match=r"weight is \[5, 4\], and cannot take a tensor of \[6, 4\]"):
+            weight.data = ramp(6, 4)
+        with pytest.raises(ValueError, match="rows of weight are"):
+            weight.with_local(ramp(5, 4))
+        with pytest.raises(AttributeError, match="copy_"):
+            weight.data[0].data = ramp(4)
+        with pytest.raises(TypeError, match="Pickle sharded.full"):
+            pickle.dumps(weight.data[0])
+        with pytest.raises(ValueError, match="read-only"):
+            weight.detach().numpy()[0] = 0
+        with pytest.raises(RuntimeError, match="leaf Variable"):
+            weight.mul_(2)
+        with pytest.raises(sharded.ShardedError, match="weight is a shard whose model is gone"):
+            copy.deepcopy(weight).sum()
+        with pytest.raises(RuntimeError, match="Cannot register a hook on weight"):
+            weight.requires_grad_(False).register_hook(print)
+        torch.testing.assert_close(sharded.full(weight), linear().weight)
+
+    ranks.run(program)
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_the_state_dict_of_one_rank_is_refused_by_every_other_rank_and_job(ranks, world):
+    def save():
+        buffer = io.BytesIO()
+        torch.save(sharded.ShardedModule(linear(1)).state_dict(), buffer)
+        return buffer.getvalue()
+
+    def load(data):
+        model = sharded.ShardedModule(linear())
+        with pytest.raises(sharded.ShardedError, match="only the rows of rank .* sharded.save"):
+            model.load_state_dict(torch.load(io.BytesIO(data[dist.get_rank() if world != 2 else 1 - dist.get_rank()])))
+        torch.testing.assert_close(sharded.full(model.weight), linear().weight)
+
+    saved = ranks.run(save)
+    ranks.run(load, [*saved, saved[0]], world=world)
