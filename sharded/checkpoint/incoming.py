@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,9 +15,8 @@ from sharded.checkpoint.channel import BYTES_BETWEEN_AGREEMENTS, Channel, Messag
 from sharded.checkpoint.models import local_of
 from sharded.checkpoint.progress import Progress
 from sharded.checkpoint.sources.stored import Stored
+from sharded.checkpoint.tiles import Tile, Tiling
 from sharded.checkpoint.values import Ref
-from sharded.layout import rows_of
-from sharded.tensor import Shard
 
 Source = Stored | Ref
 """A rank that does not read knows only the type and shape."""
@@ -27,9 +26,8 @@ def read_own_rows(channel: Channel, sources: Sequence[Stored], targets: Sequence
     """Every rank reads what it holds, by itself. Called inside a `channel.step()`."""
     stream = _Stream(channel)
     for source, target in zip(sources, targets, strict=True):
-        first = target.rows.start * _width(target) if isinstance(target, Shard) and target.dim() else 0
-        for start, stop in _windows(source, target, local_of(target).numel()):
-            stream.read_here(source, first + start, local_of(target), start, stop)
+        for piece in _pieces(source, target, _own_tile(target, channel.rank)):
+            stream.read_here(piece, local_of(target))
             channel.keep_alive()
         progress.advance(source.spec.nbytes)
 
@@ -37,13 +35,17 @@ def read_own_rows(channel: Channel, sources: Sequence[Stored], targets: Sequence
 def deal_out(channel: Channel, sources: Sequence[Source], targets: Sequence[Tensor], progress: Progress) -> None:
     """Rank zero reads, and sends each rank its rows."""
     stream = _Stream(channel)
-    positions = _positions(channel, targets)
+    tilings = [Tiling.of(target) for target in targets]
+    positions = _positions(channel, [tiling.holders for tiling in tilings if tiling])
     unagreed = 0
-    for source, target in zip(sources, targets, strict=True):
-        if isinstance(target, Shard) and target.dim():
-            stream.deal_rows(source, target, positions.get(id(target.placement), []))
+    for source, target, tiling in zip(sources, targets, tilings, strict=True):
+        if tiling is not None and channel.rank == 0:
+            for position, ranks in enumerate(positions[tiling.holders]):
+                for piece in _pieces(source, target, tiling.tile(position)):
+                    stream.send(piece, ranks, local_of(target))
         else:
-            stream.deal_whole(source, local_of(target))
+            for piece in _pieces(source, target, _own_tile(target, channel.rank)):
+                (stream.share if tiling is None else stream.receive)(piece, local_of(target))
         progress.advance(source.spec.nbytes)
         unagreed += source.spec.nbytes
         if unagreed > BYTES_BETWEEN_AGREEMENTS:
@@ -54,22 +56,36 @@ def deal_out(channel: Channel, sources: Sequence[Source], targets: Sequence[Tens
     channel.agree()
 
 
-def _width(tensor: Tensor) -> int:
-    return math.prod(tensor.shape[1:])
+@dataclass(frozen=True)
+class _Piece:
+    """A stretch of a stored tensor, and a tile's share of it: `count` of its own elements from `first` on."""
+
+    source: Source
+    start: int
+    stop: int
+    tile: Tile
+    first: int
+    count: int
 
 
-def _windows(source: Source, target: Tensor, count: int) -> Iterator[tuple[int, int]]:
-    return host.windows(0, count, max(source.spec.dtype.itemsize, target.dtype.itemsize))
+def _own_tile(target: Tensor, rank: int) -> Tile:
+    tiling = Tiling.of(target)
+    return Tiling.whole(target).tile(0) if tiling is None else tiling.tile(tiling.holders.index(rank))
 
 
-def _positions(channel: Channel, targets: Sequence[Tensor]) -> dict[int, list[list[int]]]:
-    """On rank zero: for each placement, the ranks at each of its positions. Replicas share a position."""
-    placements = {id(target.placement): target.placement for target in targets if isinstance(target, Shard)}
-    gathered = channel.gather(json.dumps([placement.rank for placement in placements.values()]).encode())
-    result: dict[int, list[list[int]]] = {key: [[] for _ in range(item.size)] for key, item in placements.items()}
+def _pieces(source: Source, target: Tensor, tile: Tile) -> Iterator[_Piece]:
+    for start, stop in host.windows(*tile.extent(), max(source.spec.dtype.itemsize, target.dtype.itemsize)):
+        if count := tile.before(stop) - (first := tile.before(start)):
+            yield _Piece(source, start, stop, tile, first, count)
+
+
+def _positions(channel: Channel, holders: list[tuple[int, ...]]) -> dict[tuple[int, ...], list[list[int]]]:
+    """On rank zero: for each of its sets of holders, the ranks at each position. Replicas share a position."""
+    result: dict[tuple[int, ...], list[list[int]]] = {ranks: [[] for _ in ranks] for ranks in dict.fromkeys(holders)}
+    gathered = channel.gather(json.dumps([ranks.index(channel.rank) for ranks in result]).encode())
     for rank, data in enumerate(gathered):
-        for key, position in zip(placements, json.loads(data), strict=True):
-            result[key][position].append(rank)
+        for at_position, position in zip(result.values(), json.loads(data), strict=True):
+            at_position[position].append(rank)
     return result
 
 
@@ -78,67 +94,62 @@ class _Stream:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._uncast, self._staging = host.new_buffer(), host.new_buffer()
+        self._as_stored, self._staging = host.new_buffer(), host.new_buffer()
         self._in_flight: list[tuple[Tensor, list[Message]]] = [(host.new_buffer(), []) for _ in range(2)]
         self._turns = itertools.cycle(self._in_flight)
 
-    def deal_rows(self, source: Source, target: Shard, positions: list[list[int]]) -> None:
-        channel, local = self._channel, local_of(target)
-        if channel.rank != 0:
-            for start, stop in _windows(source, target, local.numel()):
-                flat, is_direct = self._landing(local, start, stop)
-                channel.wait([channel.receive(flat, 0)])
-                self._store(flat, is_direct, local, start)
+    def read_here(self, piece: _Piece, local: Tensor) -> None:
+        self._store(piece, self._read(piece, self._landing(piece, local)), local)
+
+    def send(self, piece: _Piece, ranks: list[int], local: Tensor) -> None:
+        if ranks == [0]:
+            self.read_here(piece, local)
             return
-        for position, ranks in enumerate(positions):
-            rows = rows_of(target.shape[0], position, len(positions))
-            first = rows.start * _width(target)
-            for start, stop in _windows(source, target, len(rows) * _width(target)):
-                if ranks == [0]:
-                    self.read_here(source, first + start, local, start, stop)
-                    continue
-                buffer, messages = next(self._turns)
-                channel.wait(messages)
-                flat = self._read(source, first + start, host.slot(buffer, local.dtype, stop - start))
-                messages += [channel.send(flat, rank) for rank in ranks if rank != 0]
-                if 0 in ranks:
-                    self._store(flat, False, local, start)
+        buffer, messages = next(self._turns)
+        self._channel.wait(messages)
+        flat = self._read(piece, host.slot(buffer, local.dtype, piece.count))
+        messages += [self._channel.send(flat, rank) for rank in ranks if rank != 0]
+        if 0 in ranks:
+            self._store(piece, flat, local)
 
-    def deal_whole(self, source: Source, local: Tensor) -> None:
-        for start, stop in _windows(source, local, local.numel()):
-            flat, is_direct = self._landing(local, start, stop)
-            if self._channel.rank == 0:
-                self._read(source, start, flat)
-            self._channel.share(flat)
-            self._store(flat, is_direct, local, start)
+    def receive(self, piece: _Piece, local: Tensor) -> None:
+        flat = self._landing(piece, local)
+        self._channel.wait([self._channel.receive(flat, 0)])
+        self._store(piece, flat, local)
 
-    def read_here(self, source: Source, first: int, local: Tensor, start: int, stop: int) -> None:
-        flat, is_direct = self._landing(local, start, stop)
-        self._store(self._read(source, first, flat), is_direct, local, start)
+    def share(self, piece: _Piece, local: Tensor) -> None:
+        """For a tensor that every rank holds whole."""
+        flat = self._landing(piece, local)
+        if self._channel.rank == 0:
+            self._read(piece, flat)
+        self._channel.share(flat)
+        self._store(piece, flat, local)
 
     def finish(self) -> None:
         for _, messages in self._in_flight:
             self._channel.wait(messages)
 
-    def _landing(self, local: Tensor, start: int, stop: int) -> tuple[Tensor, bool]:
-        """Where the range should arrive, and whether that is already its final place."""
-        flat = host.direct(local, start, stop)
-        return (host.slot(self._staging, local.dtype, stop - start), False) if flat is None else (flat, True)
+    def _landing(self, piece: _Piece, local: Tensor) -> Tensor:
+        """Where a piece should arrive: its final place, if that is plain host memory."""
+        flat = host.direct(local, piece.first, piece.first + piece.count)
+        return host.slot(self._staging, local.dtype, piece.count) if flat is None else flat
 
-    def _store(self, flat: Tensor, is_direct: bool, local: Tensor, start: int) -> None:
+    def _store(self, piece: _Piece, flat: Tensor, local: Tensor) -> None:
         with self._channel.attempt():
-            if not is_direct:
-                host.copy_in(local, start, flat)
+            if flat.untyped_storage() is not local.untyped_storage():
+                host.copy_in(local, piece.first, flat)
             # A graph that saved the old values must notice, as it would after `load_state_dict`.
             torch.autograd.graph.increment_version(local)
 
-    def _read(self, source: Source, first: int, flat: Tensor) -> Tensor:
+    def _read(self, piece: _Piece, flat: Tensor) -> Tensor:
+        source = piece.source
         assert isinstance(source, Stored)
         with self._channel.attempt():
-            if source.spec.dtype == flat.dtype:
-                source.read(first, flat)
+            if source.spec.dtype == flat.dtype and piece.tile.is_one_stretch:
+                source.read(piece.start, flat)
             else:
-                uncast = host.slot(self._uncast, source.spec.dtype, flat.numel())
-                source.read(first, uncast)
-                flat.copy_(uncast)
+                stretch = host.slot(self._as_stored, source.spec.dtype, piece.stop - piece.start)
+                source.read(piece.start, stretch)
+                for stored, own in piece.tile.pairs(stretch, piece.start, flat):
+                    own.copy_(stored)
         return flat

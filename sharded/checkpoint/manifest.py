@@ -68,7 +68,7 @@ def read(folder: Path) -> Manifest:
     path = folder / NAME
     if (size := path.stat().st_size) > MAX_BYTES:
         raise LoadError(f"{path} has {size} bytes, and the limit for a manifest is {MAX_BYTES}.")
-    data = path.read_bytes()
+    data = path.read_bytes().replace(b"\r\n", b"\n")  # As git leaves an export that was checked out on Windows.
     try:
         body = json.loads(data)
         if body["version"] > VERSION:

@@ -6,7 +6,6 @@ All ranks work out the same rounds. In one round, each writer receives one windo
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,8 +18,7 @@ from sharded.checkpoint.channel import BYTES_BETWEEN_AGREEMENTS, Channel, Messag
 from sharded.checkpoint.models import local_of
 from sharded.checkpoint.progress import Progress
 from sharded.checkpoint.tensorfile import Spec, TensorWriter, file_order
-from sharded.layout import rows_of
-from sharded.tensor import Shard
+from sharded.checkpoint.tiles import Tile, Tiling
 
 _ALIGNMENT = 16
 _MAX_PARTS = 256  # Tensors in a window, to bound the messages in flight.
@@ -28,33 +26,25 @@ _MAX_PARTS = 256  # Tensors in a window, to bound the messages in flight.
 
 @dataclass(frozen=True)
 class Outgoing:
-    """A tensor to write. `holders` are the ranks that have its rows, in order; `local` is what this rank has."""
+    """A tensor to write, and what this rank has of it."""
 
     spec: Spec
-    holders: tuple[int, ...]
+    tiling: Tiling
     local: Tensor
     is_cut: bool
 
     @classmethod
     def of(cls, tensor: Tensor) -> Outgoing:
         """Whatever is not cut into rows is taken from rank zero."""
-        if isinstance(tensor, Shard) and tensor.dim() > 0:
-            return cls(Spec.of(tensor), tuple(tensor.placement.holders), local_of(tensor), is_cut=True)
-        return cls(Spec.of(tensor), (0,), local_of(tensor), is_cut=False)
+        tiling = Tiling.of(tensor)
+        return cls(Spec.of(tensor), tiling or Tiling.whole(tensor), local_of(tensor), tiling is not None)
+
+    def held_by(self, holders: tuple[int, ...]) -> Outgoing:
+        return replace(self, tiling=replace(self.tiling, holders=holders))
 
     def frozen(self, rank: int) -> Outgoing:
         """The same, but with a copy in host memory that training will not change."""
-        return replace(self, local=host.snapshot(self.local) if rank in self.holders else host.new_buffer(0))
-
-    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Cut a range of elements by holder: (rank, first element within that rank's rows, count)."""
-        rows = self.spec.shape[0] if self.spec.shape else 1
-        share = len(rows_of(rows, 0, len(self.holders))) * math.prod(self.spec.shape[1:])
-        while start < stop:
-            index, within = divmod(start, share)
-            count = min(share - within, stop - start)
-            yield self.holders[index], within, count
-            start += count
+        return replace(self, local=host.snapshot(self.local) if rank in self.tiling.holders else host.new_buffer(0))
 
 
 @dataclass(frozen=True)
@@ -146,7 +136,7 @@ class _Sender:
 
     def send(self, window: list[_Part], writer: int) -> None:
         for part in window:
-            for rank, start, count in part.tensor.pieces(part.start, part.stop):
+            for rank, _, start, count in part.tensor.tiling.pieces(part.start, part.stop):
                 if rank == self._channel.rank:
                     flat = self._on_host(part.tensor, start, count)
                     self._messages.append(self._channel.send(flat, writer))
@@ -175,17 +165,18 @@ class _Receiver:
         self.entries: dict[str, Any] = {}
         self._channel, self._folder = channel, folder
         self._buffers = itertools.cycle([host.new_buffer(), host.new_buffer()])
+        self._woven = host.new_buffer()
         self._messages: list[Message] = []
-        self._arriving: list[tuple[_Part, list[Tensor]]] = []
-        self._arrived: list[tuple[_Part, list[Tensor]]] = []
+        self._arriving: list[tuple[_Part, list[tuple[Tile, Tensor]]]] = []
+        self._arrived: list[tuple[_Part, list[tuple[Tile, Tensor]]]] = []
         self._open: tuple[FilePlan, TensorWriter] | None = None
 
     def expect(self, window: list[_Part]) -> None:
         buffer, offset = next(self._buffers), 0
         for part in window:
             dtype, pieces = part.tensor.spec.dtype, []
-            for rank, start, count in part.tensor.pieces(part.start, part.stop):
-                pieces.append(self._fetch(part.tensor, rank, start, host.slot(buffer, dtype, count, offset)))
+            for rank, tile, start, count in part.tensor.tiling.pieces(part.start, part.stop):
+                pieces.append((tile, self._fetch(part.tensor, rank, start, host.slot(buffer, dtype, count, offset))))
                 offset += count * dtype.itemsize
             offset = _aligned(offset)
             self._arriving.append((part, pieces))
@@ -199,8 +190,8 @@ class _Receiver:
         with self._channel.attempt():
             for part, pieces in [] if self._channel.failed else arrived:
                 writer = self._writer_of(part.file)
-                for piece in pieces:
-                    writer.append(part.name, host.raw(piece))
+                for flat in self._in_file_order(part, pieces):
+                    writer.append(part.name, host.raw(flat))
 
     def close_file(self) -> None:
         if self._open is not None and not self._channel.failed:
@@ -221,6 +212,15 @@ class _Receiver:
             with self._channel.attempt():
                 host.copy_out(tensor.local, start, flat)
         return flat
+
+    def _in_file_order(self, part: _Part, pieces: list[tuple[Tile, Tensor]]) -> list[Tensor]:
+        if all(tile.is_one_stretch for tile, _ in pieces):
+            return [flat for _, flat in pieces]
+        stretch = host.slot(self._woven, part.tensor.spec.dtype, part.stop - part.start)
+        for tile, flat in pieces:
+            for place, own in tile.pairs(stretch, part.start, flat):
+                place.copy_(own)
+        return [stretch]
 
     def _writer_of(self, file: FilePlan) -> TensorWriter:
         if self._open is None or self._open[0] is not file:

@@ -212,11 +212,11 @@ class _Save:
 
     def _take_holders_of_rank_zero(self) -> None:
         """Replicas each hold a full set of rows. The set that rank zero belongs to is the one written."""
-        own = list(dict.fromkeys(item.holders for file in self._files for item in file.tensors.values() if item.is_cut))
+        cut = [(file, name, item) for file in self._files for name, item in file.tensors.items() if item.is_cut]
+        own = list(dict.fromkeys(item.tiling.holders for _, _, item in cut))
         theirs = dict(zip(own, values.unpack(self._channel.broadcast(values.pack(own))), strict=True))
-        for file in self._files:
-            cut = {name: item for name, item in file.tensors.items() if item.is_cut}
-            file.tensors.update({name: replace(item, holders=theirs[item.holders]) for name, item in cut.items()})
+        for file, name, item in cut:
+            file.tensors[name] = item.held_by(theirs[item.tiling.holders])
 
     def _gather_ranks(
         self, models: Mapping[str, LiveModel], selected: Mapping[str, list[str]], per_rank: Any
