@@ -92,7 +92,7 @@ class Plan:
             self.reach.append(len(self.batches))
 
     def after(self, used: int, misses: Sequence[tuple[Key, Key | None]], backward: bool) -> Plan:
-        """The plan for the next pass, given the keys that any rank used (as bits) and each miss with its predecessor."""
+        """The next pass's plan, given the keys that any rank used (as bits) and each miss with its predecessor."""
         everything = used == (1 << len(self.keys)) - 1
         self.idle = [0 if everything or used >> index & 1 else idle + 1 for index, idle in enumerate(self.idle)]
         if not misses and max(self.idle, default=0) < EXPIRY:
@@ -110,8 +110,10 @@ def _place(keys: list[Key], key: Key, predecessor: Key | None, known: bool, back
     """Put `key` after `predecessor`, unless it is there already."""
     if predecessor is None:
         at = 0
+    elif keys[-1] == predecessor:  # All through a first pass, where searching would take quadratic time.
+        at = len(keys)
     else:
-        at = len(keys) if keys[-1] == predecessor else keys.index(predecessor) + 1
+        at = keys.index(predecessor) + 1
     if known:
         if keys.index(key) >= at:
             return
