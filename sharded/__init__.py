@@ -1,6 +1,8 @@
 """Sharded data-parallel training for PyTorch that gives the plain model's result."""
 
+from sharded import optim
 from sharded.checkpoint import Loaded, SaveFuture, export, latest, load, save
+from sharded.checkpoint import initializing as _initializing  # noqa: F401  (serves init=path)
 from sharded.comm import Job, init
 from sharded.errors import DesyncError, LoadError, SaveError, ShardedError
 from sharded.functions import (
@@ -44,6 +46,7 @@ __all__ = [
     "latest",
     "load",
     "offloaded",
+    "optim",
     "recompute",
     "save",
     "stats",

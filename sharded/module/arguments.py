@@ -15,7 +15,7 @@ from sharded.errors import ShardedError
 from sharded.layout import Selector, find_units, select_modules, select_names
 from sharded.module import meshes
 from sharded.recompute import is_recomputed
-from sharded.runtime import Options, Request, engine_for, model_of
+from sharded.runtime import Options, Request, blanks, engine_for, model_of
 from sharded.tensor import Placement, Shard
 from sharded.tensor.interchange import is_dtensor
 
@@ -40,6 +40,7 @@ def make_request(
     inputs = {name: kind or params[name].dtype for name, kind in types.items()} if options.cast_inputs else {}
     request = Request(module, options, params, ignored, layouts, [types.get(name) for name in params], inputs)
     _require_room(request)
+    request.blank = blanks.names_on_meta(module)
     return request
 
 
@@ -100,9 +101,11 @@ def _require_shardable(module: nn.Module, params: dict[str, nn.Parameter]) -> No
             raise ShardedError(
                 f"{name} belongs to a lazy module, and has no shape yet. Run one forward before wrapping."
             )
-        if tensor.is_meta:
+        known = type(tensor) in (torch.Tensor, nn.Parameter, torch_internals.FakeTensor)
+        if tensor.is_meta and name not in params and not (known and tensor.layout is torch.strided):
             raise ShardedError(
-                f"{name} is on the meta device, and has no values. Load or initialize it before wrapping."
+                f"{name} is a {type(tensor).__name__} on the meta device, which init= cannot fill. "
+                "Give it its values before wrapping."
             )
     for name, param in params.items():
         known = type(param) in (nn.Parameter, torch_internals.FakeTensor) or is_dtensor(param)
@@ -158,7 +161,8 @@ def find_placement(request: Request, group: Any, mesh: Any, device: Any) -> Plac
         init()
         group = dist.group.WORLD
     if device is None:
-        placed = next((param.device for param in request.params.values() if param.device.type != "cpu"), None)
+        devices = (param.device for param in request.params.values())
+        placed = next((one for one in devices if one.type not in ("cpu", "meta")), None)
         device = placed or default_device(group)
     if device.type != "cpu" and device.index is None:
         device = torch.device(device.type, torch.accelerator.current_device_index())

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from sharded import torch_internals
 from sharded.comm import in_bundles
 from sharded.comm.world import hash_of
-from sharded.errors import DesyncError
+from sharded.errors import DesyncError, ShardedError
 from sharded.layout import Cut, Part, UnitLayout
-from sharded.runtime import attach, casting, optimizers, plain
+from sharded.runtime import attach, blanks, casting, optimizers, plain
 from sharded.runtime.engine import Engine
 from sharded.runtime.model import Blueprint, Model
 from sharded.runtime.options import Options
@@ -35,6 +35,8 @@ class Request:
     layouts: list[UnitLayout]
     compute_types: list[torch.dtype | None]
     input_types: dict[str, torch.dtype]  # By parameter: what the inputs of its layer are cast to.
+    # The names of what is on the meta device. `wrap` replaces them with rank zero's, whose values count.
+    blank: list[str] = field(default_factory=list)
 
 
 def engine_of(module: nn.Module) -> Engine | None:
@@ -43,20 +45,25 @@ def engine_of(module: nn.Module) -> Engine | None:
 
 
 def wrap(request: Request, placement: Placement) -> Model:
-    """Shard the parameters in place, with rank zero's values. All ranks call this."""
+    """Shard the parameters in place, with rank zero's values, or blank where it has none. All ranks call this."""
     module, options, device = request.module, request.options, placement.device
     engine: Engine = placement.referee  # type: ignore[assignment]
     engine.timeout = options.timeout
     engine.together("wrap")
     lineage = _require_same_model(engine, _outline(request))
+    valueless = engine.exchange(request.blank)
+    request.blank = valueless[0]
     # All ranks are here, so this is the time to connect.
     for members in (None, *placement.grid):
         engine.world.transport(device, engine.timeout, members)
 
     parallel = {at: (p.device_mesh, p.placements) for at, p in enumerate(request.params.values()) if is_dtensor(p)}  # type: ignore[attr-defined]
     params = _shard_all(request, engine, placement)
+    # By `id`, since ranks that answered alike share one list.
+    names = {name for one in {id(one): one for one in valueless}.values() for name in one}
+    received = [blanks.make_room(module, name, device) for name in sorted(names - request.params.keys())]
     _move_whole_tensors(module, list(request.ignored.values()), device)
-    whole = [*module.buffers(), *request.ignored.values()]
+    whole = list({id(t): t for t in (*module.buffers(), *request.ignored.values(), *received)}.values())
     plain.broadcast(engine, device, [t for t in whole if type(t) in (Tensor, nn.Parameter) and plain.is_dense(t)])
 
     tree = attach.Tree(module)
@@ -80,7 +87,12 @@ def _shard_all(request: Request, engine: Engine, placement: Placement) -> list[S
     home = torch.device("cpu") if request.options.offload else placement.device
     names = {id(param): name for name, param in request.params.items()}
     shards: dict[int, ShardedParameter] = {}
-    for bundle in in_bundles([param for param in request.params.values() if not is_dtensor(param)]):
+    blank = set(request.blank)
+    dense = {name: param for name, param in request.params.items() if not is_dtensor(param)}
+    for bundle in in_bundles([param for name, param in dense.items() if name not in blank]):
+        for param in bundle:
+            if param.is_meta:
+                blanks.make_blank(param, home, keep_strides=True)
         grads = {id(param): param.grad for param in bundle if param.grad is not None}
         plain.broadcast(engine, placement.device, bundle)
         plain.average(engine, placement.device, list(grads.values()))
@@ -90,23 +102,31 @@ def _shard_all(request: Request, engine: Engine, placement: Placement) -> list[S
             param.grad = grads.get(id(param))
     for name, param in request.params.items():
         if is_dtensor(param):
-            shards[id(param)] = _shard_part(param, Traits(name, request.options.static), placement, home)
+            shards[id(param)] = _shard_part(param, Traits(name, request.options.static), placement, home, name in blank)
+        elif name in blank:
+            spec = Spec(placement, Cut.of(param, placement.size), Traits(name, request.options.static))
+            shards[id(param)] = shard_parameter(param, blanks.blank_rows(spec, param.dtype, home), spec)
     _replace(request.module, shards)
     return [shards[id(param)] for param in request.params.values()]
 
 
-def _shard_part(param: Any, traits: Traits, placement: Placement, home: torch.device) -> ShardedParameter:
+def _shard_part(param: Any, traits: Traits, placement: Placement, home: torch.device, blank: bool) -> ShardedParameter:
     """Cut a tensor-parallel parameter further. A `DTensor` cannot change its class, so this makes a new parameter."""
     engine: Any = placement.referee
     mesh, (how,) = param.device_mesh, param.placements
     local = param.detach().to_local().contiguous()
     part = Part(tuple(param.shape), how.dim, mesh.get_local_rank(), mesh.size()) if how.is_shard() else None
+    spec = Spec(placement, Cut(tuple(local.shape), placement.size), traits._replace(part=part))
+    optimizers.note_replaced(param, traits.name)
+    if blank:
+        return ShardedParameter(blanks.blank_rows(spec, param.dtype, home), spec, param.requires_grad)
+    if local.is_meta:  # Rank zero has values for its own part only.
+        raise ShardedError(
+            f"{traits.name} is tensor-parallel, and on the meta device here but not on rank 0. Build it alike on all."
+        )
     for members in (placement.holders, placement.grid.replicas) if part else (None,):
         plain.broadcast(engine, placement.device, [local], members)
-    spec = Spec(placement, Cut(tuple(local.shape), placement.size), traits._replace(part=part))
-    shard = ShardedParameter(spec.own(spec.cut.take(local, placement.rank), home), spec, param.requires_grad)
-    optimizers.note_replaced(param, traits.name)
-    return shard
+    return ShardedParameter(spec.own(spec.cut.take(local, placement.rank), home), spec, param.requires_grad)
 
 
 def _replace(module: nn.Module, params: Mapping[int, Any]) -> None:
@@ -161,8 +181,8 @@ def _require_same_model(engine: Engine, outline: dict[str, str]) -> str:
     )
 
 
-def unwrap(model: Model) -> None:
-    """Make the parameters and their gradients whole and plain again. All ranks call this."""
+def unwrap(model: Model, blank: Collection[Tensor] = ()) -> None:
+    """Make the parameters and their gradients whole and plain again, and `blank` meta tensors. All ranks call this."""
     model.engine.together("sharded.unwrap", model.id)
     for param in model.params:
         if param.grad is not None:
@@ -170,13 +190,21 @@ def unwrap(model: Model) -> None:
     model.forget_wholes()
     for handle in model.hook_handles:
         handle.remove()
-    parallel = {}
+    parallel, valueless = {}, set(map(id, blank))
+    for tensor in blank:
+        if not isinstance(tensor, ShardedParameter):
+            blanks.make_blank(tensor, "meta")
     for index, param in enumerate(model.params):
         spec, grad = param.spec, param.grad
-        # Clones, since a gathered buffer may have padding, and belongs to the pool.
-        whole, *whole_grad = [
-            model.placement.gather(one.local, spec).clone() for one in (param, grad) if one is not None
-        ]
+        if id(param) in valueless:
+            whole, whole_grad = torch.empty_strided(spec.shape, spec.strides, dtype=param.dtype, device="meta"), []
+        else:
+            # Clones, since a gathered buffer may have padding, and belongs to the pool.
+            whole, *whole_grad = [
+                model.placement.gather(one.local, spec).clone().to(model.placement.device)
+                for one in (param, grad)
+                if one is not None
+            ]
         param.cell.owner = None
         if index in model.blueprint.parallel:
             whole, *whole_grad = [
@@ -184,8 +212,8 @@ def unwrap(model: Model) -> None:
             ]
             param = parallel[id(model.params[index])] = nn.Parameter(whole, param.requires_grad)  # type: ignore[assignment]
         else:
-            restore_parameter(param, whole.to(model.placement.device))
-        param.grad = whole_grad[0].to(param.device) if whole_grad else None
+            restore_parameter(param, whole)
+        param.grad = whole_grad[0] if whole_grad else None
     for _, module in model.tree.alive() if parallel else ():
         _replace(module, parallel)
     model.tree.detach()

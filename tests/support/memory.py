@@ -56,5 +56,5 @@ class LiveBytes(TorchDispatchMode):
 
 def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
     for leaf in tree_leaves(tree):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
             yield leaf.untyped_storage()

@@ -1,0 +1,122 @@
+"""The modules' own initializers, and the random numbers that all ranks give them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from sharded import torch_internals
+from sharded.runtime import Engine
+
+Call = tuple[nn.Module, Callable[[], object]]  # An initializer, and the module that it is for.
+Round = list[list[Call]]  # Sweeps over the model. A later one may change what an earlier one wrote.
+
+
+def round_of(root: nn.Module, function: Callable[[nn.Module], object]) -> Round:
+    """In the order of `root.apply(function)`."""
+    return [[(module, functools.partial(function, module)) for module, _ in _children_first(root)]]
+
+
+def own_rounds(root: nn.Module) -> list[Round]:
+    """Each round is for what those before it left."""
+    pretrained: list[Call] = []
+    resets: list[Call] = []
+    refinements: list[Call] = []
+    for module, ancestors in _children_first(root):
+        resets += [(module, reset) for reset in _resets(module)]
+        owner = next((one for one in (module, *ancestors) if _method(one, "_init_weights", 1)), None)
+        if owner is not None:
+            call = module, functools.partial(_method(owner, "_init_weights", 1), module)
+            (pretrained if _is_pretrained(owner) else refinements).append(call)
+    # transformers means its `_init_weights` to be complete. Other models apply theirs on top of torch's defaults.
+    return [[pretrained], [resets, refinements]]
+
+
+def _resets(module: nn.Module) -> list[Callable[[], object]]:
+    names = ("reset_parameters", "_reset_parameters", "_init_weights")
+    found = [method for name in names if (method := _method(module, name, 0))]
+    # To torch, the matrices of a LoRA adapter are two linear layers, but the second must start at zero.
+    if lora := _method(module, "reset_lora_parameters", 2):
+        found += [functools.partial(lora, adapter, True) for adapter in getattr(module, "lora_A", ())]
+    return found
+
+
+def _method(module: nn.Module, name: str, arguments: int) -> Any:
+    """The module's own method, if it takes that many arguments. Wrappers forward other modules' methods."""
+    if not callable(getattr(type(module), name, None)):
+        return None
+    method = getattr(module, name)
+    try:
+        inspect.signature(method).bind(*[None] * arguments)
+    except TypeError:
+        return None
+    return method
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _children_first(root: nn.Module) -> Iterator[tuple[nn.Module, tuple[nn.Module, ...]]]:
+    """Each module once, in the order in which their constructors end, with its ancestors from the nearest on."""
+    seen = set()
+
+    def visit(module: nn.Module, ancestors: tuple[nn.Module, ...]) -> Iterator[Any]:
+        seen.add(module)
+        for child in module.children():
+            if child not in seen:
+                yield from visit(child, (module, *ancestors))
+        yield module, ancestors
+
+    return visit(root, ())
+
+
+@contextlib.contextmanager
+def same_random_numbers(engine: Engine, device: torch.device) -> Iterator[None]:
+    """All ranks draw what rank zero would. One that was seeded otherwise gets its own generators back afterwards."""
+    if engine.world.alone:
+        yield
+        return
+    own = _capture(device)
+    engine.together("init")
+    shared = engine.exchange(own if engine.rank == 0 else None)[0]
+    _restore(shared, device)
+    try:
+        yield
+    finally:
+        _restore({name: state for name, state in own.items() if state != shared[name]}, device)
+
+
+def _capture(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    with torch_internals.without_fake_tensors():
+        states = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tolist(), *rest)}
+        states["cpu"] = torch.get_rng_state().tolist()  # type: ignore[assignment]
+        if device.type != "cpu":
+            states["device"] = torch.get_device_module(device).get_rng_state(device).tolist()
+    return states
+
+
+def _restore(states: dict[str, Any], device: torch.device) -> None:
+    def as_tensor(state: list[int]) -> torch.Tensor:
+        return torch.tensor(state, dtype=torch.uint8, device="cpu")
+
+    setters: dict[str, Callable[[Any], None]] = {
+        "python": random.setstate,
+        "numpy": np.random.set_state,
+        "cpu": lambda state: torch.set_rng_state(as_tensor(state)),
+        "device": lambda state: torch.get_device_module(device).set_rng_state(as_tensor(state), device),
+    }
+    with torch_internals.without_fake_tensors():
+        for name, state in states.items():
+            setters[name](state)
