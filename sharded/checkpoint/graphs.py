@@ -18,11 +18,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from sharded.checkpoint import host
 from sharded.checkpoint.artifacts import Weights
@@ -159,6 +160,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("it refers to a sharded parameter")
         if type(thing) is Tensor and thing.layout == torch.strided and thing.device.type not in ("cpu", "meta"):
             return torch.as_tensor, (host.snapshot(thing),)
+        if isinstance(thing, nn.Module) and parametrize.is_parametrized(thing):
+            names = [name for name, _ in thing.get_submodule("parametrizations").named_children()]
+            return _parametrized, (parametrize.type_before_parametrizations(thing), names), dict(vars(thing))
         if isinstance(thing, type | FunctionType) and thing.__module__ not in self._seen:
             self._seen.add(thing.__module__)
             module = sys.modules.get(thing.__module__)
@@ -166,6 +170,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 cloudpickle.register_pickle_by_value(module)
                 self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
         return super().reducer_override(thing)
+
+
+def _parametrized(base: type[nn.Module], names: list[str]) -> nn.Module:
+    """A blank module that computes `names`. torch's own class for it cannot be pickled, and refers to the original."""
+
+    def computed(name: str) -> property:
+        return property(lambda self: self.parametrizations[name]())
+
+    kind = type(f"Parametrized{base.__name__}", (base,), {name: computed(name) for name in names})
+    return cast(nn.Module, object.__new__(kind))
 
 
 def _dumps(job: dict[str, Any]) -> bytes:

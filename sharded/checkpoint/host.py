@@ -67,6 +67,9 @@ def copy_out(tensor: Tensor, start: int, out: Tensor) -> Tensor:
 def copy_in(tensor: Tensor, start: int, values: Tensor) -> None:
     """Write the flat host tensor `values`, which has the tensor's type, from element `start` on."""
     for block, flat in _pairs(tensor, start, values):
+        for dim in range(block.dim()):
+            if block.stride(dim) == 0:  # An expanded buffer has one place for all the copies of a value.
+                block, flat = block.narrow(dim, 0, 1), flat.narrow(dim, 0, 1).contiguous()
         if _is_one_copy(block, flat):
             block.copy_(flat)
         else:

@@ -134,7 +134,7 @@ class _Load:
     def apply(self) -> Loaded:
         channel, plan = self._channel, self._plan
         targets: dict[str, Tensor] = {}
-        with channel.step():
+        with channel.step(), torch.inference_mode(False):  # New optimizer state must be fit for training.
             hooked = {name: self._place_model(name, targets) for name in plan["models"]}
             states = {name: self._optimizers[name].allocate(item, targets) for name, item in plan["optimizers"].items()}
         refs = values.leaves(plan, Ref)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from sharded.checkpoint import host
 from sharded.checkpoint.tensorfile import Spec, can_store, file_order, make_header, parse_header
@@ -96,6 +97,8 @@ class _Encoder:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
+        if kind is TorchVersion:  # `torch.__version__`, which passes for a string everywhere else.
+            return str(value)
         if kind is list:
             return self._items(value, where)
         if kind in _SEQUENCES.values():
@@ -166,7 +169,7 @@ def _decode(tree: Any, read: Callable[[str], Tensor]) -> Any:
         case "tensor":
             return read(body)
         case "sparse":
-            return torch.sparse_coo_tensor(*_decode(body, read), check_invariants=True, device="cpu")
+            return torch.sparse_coo_tensor(*_decode(body, read), is_coalesced=True, check_invariants=True, device="cpu")
         case "ndarray" | "npscalar":
             array = np.frombuffer(host.raw(read(body[2])), dtype=np.dtype(body[0])).reshape(body[1]).copy()
             return array if tag == "ndarray" else array[()]

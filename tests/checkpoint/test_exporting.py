@@ -282,6 +282,18 @@ def test_build_may_supply_what_only_leaves_out_and_shapes_may_be_dynamic(in_proc
     assert_same(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
 
 
+def test_a_recomputed_model_with_a_parametrization_becomes_a_graph(in_process, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)), nn.LSTM(3, 2))
+
+    x = torch.ones(4, 2)
+    model = sharded.ShardedModule(make(), device="cpu", recompute=["0"])
+    model(x)[0].sum().backward()
+    sharded.export(tmp_path / "model.pt2", model, format="pt2", example_inputs=x)
+    assert_same(torch.export.load(tmp_path / "model.pt2").module()(x), make()(x), 1e-6)
+
+
 def test_a_failed_export_spares_the_last_one(ranks, tmp_path):
     def run():
         model, optimizer = trained()

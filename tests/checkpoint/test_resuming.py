@@ -320,6 +320,32 @@ def test_a_wrapped_model_inside_a_plain_one_is_saved_under_plain_names(ranks, tm
         assert_same(state_of(plain), state_of(outer(0, None)))
 
 
+def test_sparse_and_expanded_buffers_round_trip(tmp_path):
+    def make(value):
+        module = nn.Module()
+        module.register_buffer("sparse", (torch.eye(3) * value).to_sparse())
+        module.register_buffer("expanded", (torch.arange(4) * value).expand(3, -1))
+        return module
+
+    sharded.save(tmp_path / "run", make(1), extra=torch.__version__)
+    module = make(2)
+    assert sharded.load(tmp_path / "run", module).extra == torch.__version__
+    assert_same(state_of(module), state_of(make(1)))
+
+
+def test_training_goes_on_after_a_save_and_a_load_in_inference_mode(ranks, tmp_path):
+    def run():
+        first, second = trained(), build(1)
+        with torch.inference_mode():
+            sharded.save(tmp_path / "run", *first)
+            sharded.load(tmp_path / "run", *second)
+        for pair in (first, second):
+            train(*pair, [2])
+        assert_same(state_of(*second), state_of(*first))
+
+    ranks.run(run)
+
+
 def test_parameters_may_come_in_another_order(tmp_path):
     first = trained(stage=None)
     sharded.save(tmp_path / "run", *first)
