@@ -40,6 +40,7 @@ import sharded
 from benchmarks import report
 from benchmarks.launch import interleave, is_reporter, launch
 from benchmarks.measure import over_ranks, timed
+from sharded.checkpoint.folders import sync
 
 SYSTEMS = ("write", "sharded", "sharded-all", "sharded-background", "fsdp2-dcp", "fsdp2-dcp-async", "fsdp2-full")
 WIDTH = 1024
@@ -221,7 +222,7 @@ def measure(device: torch.device, system: str, layers: int, saves: int, folder: 
         if dist.get_rank() == 0:
             shutil.rmtree(path.parent)
             path.parent.mkdir()
-            os.sync()
+            sync(path.parent)  # Or the next save would pay for this deletion.
 
     try:
         result = {"save_bytes": growth(lambda: (start(), finish()), device)}

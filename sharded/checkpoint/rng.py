@@ -11,7 +11,9 @@ import torch
 
 def capture() -> dict[str, Any]:
     """The states of Python, numpy, torch, and the current accelerator if this process has used it."""
-    states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
+    version, words, gauss = random.getstate()
+    python = version, np.array(words, dtype=np.uint32), gauss  # As 625 Python numbers it would be ten times as large.
+    states = {"python": python, "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
     if accelerator := _accelerator():
         module = torch.get_device_module(accelerator)
         if getattr(module, "is_initialized", lambda: True)():
@@ -20,7 +22,8 @@ def capture() -> dict[str, Any]:
 
 
 def restore(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
+    version, words, gauss = states["python"]
+    random.setstate((version, tuple(map(int, words)), gauss))
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["cpu"])
     if (accelerator := _accelerator()) and accelerator in states:
