@@ -1,0 +1,85 @@
+"""What the integrations have in common."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import sharded
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def checked_options(options: Mapping[str, Any], caller: str) -> dict[str, Any]:
+    """Options for `ShardedModule`. A wrong name is refused now, and not once a large model has been built."""
+    known = list(inspect.signature(sharded.ShardedModule).parameters)[1:]
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(f"{caller} has no option {unknown[0]!r}. It takes those of ShardedModule: {', '.join(known)}.")
+    return dict(options)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(isinstance(parameter, sharded.Shard) for parameter in module.parameters())
+
+
+def inner_module(model: nn.Module) -> Any:
+    return model.module if isinstance(model, sharded.ShardedModule) else model
+
+
+def accumulating(model: nn.Module | None) -> AbstractContextManager[None]:
+    """The context for all but the last micro-batch of a step.
+
+    Stage 3 goes on reducing each one, since a rank has no room for whole gradients. Only the replicas' sum waits.
+    """
+    if not isinstance(model, sharded.ShardedModule):
+        return nullcontext()
+    return model.no_sync(replicas_only=sharded.summary(model).stage == 3)
+
+
+def serve_until_all_arrive(model: nn.Module) -> None:
+    """Call this before a trainer's own collective, in which a rank would not serve those that still run the model."""
+    sharded.all_reduce(model, 0)
+
+
+def write_into(folder: str | os.PathLike[str], model: nn.Module, write: Callable[[Path], None]) -> None:
+    """Have rank zero `write` a scratch folder, and move its files into `folder`, which may hold other things.
+
+    Every rank calls this, and returns once the files are there or raises `SaveError`.
+    """
+    failure = None
+    if sharded.summary(model).rank == 0:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+                write(Path(scratch, "new"))
+                _move_files(Path(scratch, "new"), Path(folder))
+        except sharded.DesyncError:
+            raise
+        except Exception as error:
+            failure = error
+    if sharded.all_reduce(model, failure is not None, "any"):
+        cause = "See rank 0's error." if failure is None else f"{type(failure).__name__}: {failure}"
+        raise sharded.SaveError(f"Rank 0 could not write {folder}. {cause}") from failure
+
+
+def _move_files(source: Path, target: Path) -> None:
+    names = {file.name for file in source.iterdir()}
+    for name in names:
+        if (source / name).is_dir():
+            shutil.copytree(source / name, target / name, dirs_exist_ok=True)
+        else:
+            (source / name).replace(target / name)
+    if any(map(_WEIGHT_FILE.fullmatch, names)):
+        # from_pretrained would prefer an earlier single file to new numbered ones.
+        for file in target.iterdir():
+            if _WEIGHT_FILE.fullmatch(file.name) and file.name not in names:
+                file.unlink()

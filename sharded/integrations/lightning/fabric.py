@@ -1,0 +1,89 @@
+"""The strategy for Lightning Fabric."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.strategy import _BackwardSyncControl
+from torch import nn
+from torch.optim import Optimizer
+
+import sharded
+from sharded.integrations import common
+from sharded.integrations.lightning import shared
+
+Filters = dict[str, Callable[[str, Any], bool]]
+
+
+class _Accumulation(_BackwardSyncControl):
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        return common.accumulating(module if enabled else None)
+
+
+class ShardedFabricStrategy(DDPStrategy):
+    """What a `ShardedStrategy` turns into when `Fabric` takes it. Subclass this one to change it."""
+
+    def __init__(self, **options: Any) -> None:
+        theirs, self._options = shared.split_options(options)
+        super().__init__(**theirs)
+        self._backward_sync_control = _Accumulation()
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with super().module_init_context(empty_init), shared.building_device(self._options):
+            yield
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """Fabric calls this before `setup_module`, which puts only the shards on the device."""
+
+    def setup_module(self, module: nn.Module) -> Any:
+        return shared.shard(module, self.root_device, self._options)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Filters | None = None
+    ) -> None:
+        """Write a folder with `sharded.save`. A filter for an optimizer is not supported."""
+        models, optimizers = _parts(state)
+        filters = filter or {}
+        if not models or filters.keys() & optimizers.keys():
+            raise ValueError("fabric.save needs a model in its state, and takes no filter for an optimizer.")
+        rest = {name: value for name, value in state.items() if name not in models and name not in optimizers}
+        extra = shared.as_extra(self._convert_stateful_objects_in_state(rest, filters), keep=self.is_global_zero)
+        only = {name: filters[name] for name in models if name in filters}
+        sharded.save(shared.local_path(path), models, optimizers or None, extra, only=only)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Load into `state`, and return the saved values that it has no name for, models and optimizers aside."""
+        path = shared.local_path(path)
+        if self.broadcast(os.path.isfile(path)):  # Fabric's single file. Its whole tensors are cut as they load.
+            return super().load_checkpoint(path, state, strict, weights_only)
+        if isinstance(state, nn.Module):
+            sharded.load(path, state, strict=strict)
+            return {}
+        models, optimizers = _parts(state if isinstance(state, dict) else {})
+        if not models:
+            raise ValueError(f"{path} loads straight into shards. Pass a state with the model: {{'model': model}}.")
+        rest = (
+            shared.from_extra(sharded.load(path, models, optimizers or None, strict=strict).extra, weights_only) or {}
+        )
+        for name in [name for name in state if name not in models and name not in optimizers]:
+            if name not in rest:
+                if strict:
+                    raise KeyError(f"{path} holds no {name!r}. Leave it out of the state, or pass strict=False.")
+            elif hasattr(state[name], "load_state_dict"):
+                state[name].load_state_dict(rest.pop(name))
+            else:
+                state[name] = rest.pop(name)
+        return rest
+
+
+def _parts(state: dict[str, Any]) -> tuple[dict[str, nn.Module], dict[str, Optimizer]]:
+    models = {name: value for name, value in state.items() if isinstance(value, nn.Module)}
+    return models, {name: value for name, value in state.items() if isinstance(value, Optimizer)}

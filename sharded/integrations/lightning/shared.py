@@ -1,0 +1,75 @@
+"""What the strategies for `Trainer` and `Fabric` do alike."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+import sharded
+from sharded.integrations import common
+
+_LIGHTNINGS_OWN = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
+_KEY = "lightning"
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Lightning's arguments, and those of `ShardedModule`."""
+    ours = {name: value for name, value in options.items() if name not in _LIGHTNINGS_OWN}
+    theirs = {name: value for name, value in options.items() if name in _LIGHTNINGS_OWN}
+    # Lightning makes the default process group, and the library's groups run beside it.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    return theirs, common.checked_options(ours, "ShardedStrategy")
+
+
+def shard(module: nn.Module, device: torch.device, options: Mapping[str, Any]) -> nn.Module:
+    """Wrap `module`, unless an earlier trainer or the user has. The whole model never goes to the device."""
+    model = module if common.is_sharded(module) else sharded.ShardedModule(module, **{"device": device, **options})
+    for part in module.modules():
+        if next(part.parameters(), None) is None:
+            part.to(device)  # A metric keeps tensors that are no buffers.
+    _update_properties(module, device=device)
+    return model
+
+
+def building_device(options: Mapping[str, Any]) -> torch.device:
+    """Where Lightning builds a model: nowhere if `init=` will fill it, and else in host memory."""
+    return torch.device("cpu" if options.get("init") is None else "meta")
+
+
+def local_path(path: Any) -> str:
+    if "://" in (text := os.fspath(path)):
+        raise ValueError(f"{text} is no local path. Use a local or mounted folder, and upload the checkpoint from it.")
+    return str(text)
+
+
+def on_host(state: Any, *, keep: bool) -> Any:
+    """`state` with each shard made whole in host memory, one at a time. Every rank calls this; one need `keep` it."""
+
+    def whole(tensor: Tensor) -> Tensor | None:
+        with torch.no_grad():
+            value = sharded.full(tensor).detach()
+        return value.to("cpu", copy=True) if keep else None
+
+    return apply_to_collection(state, sharded.Shard, whole)
+
+
+def as_extra(state: Any, *, keep: bool) -> dict[str, bytes]:
+    """Hyperparameters and callbacks may hold any object, so this part is stored as Lightning itself stores it."""
+    state, buffer = on_host(state, keep=keep), io.BytesIO()
+    if keep:
+        torch.save(state, buffer)
+    return {_KEY: buffer.getvalue()}
+
+
+def from_extra(extra: Any, weights_only: bool | None) -> dict[str, Any] | None:
+    if not isinstance(extra, dict) or _KEY not in extra:
+        return None
+    state: dict[str, Any] = torch.load(io.BytesIO(extra[_KEY]), map_location="cpu", weights_only=weights_only)
+    return state

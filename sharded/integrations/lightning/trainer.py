@@ -1,0 +1,166 @@
+"""The strategy for Lightning's `Trainer`.
+
+Steps are called on the user's own module, in which each call of a layer gathers what it needs. So a step may run
+backwards and optimizers of its own, as manual optimization does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import lightning.fabric.strategies
+import lightning.pytorch as pl
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+
+import sharded
+from sharded.integrations import common
+from sharded.integrations.lightning import shared
+from sharded.integrations.lightning.fabric import ShardedFabricStrategy
+
+
+class ShardedStrategy(DDPStrategy):
+    """`Trainer(strategy=ShardedStrategy(**options))`, or the same for `Fabric`.
+
+    `options` are those of `ShardedModule`, and Lightning's `accelerator`, `parallel_devices`, `cluster_environment`
+    and `process_group_backend`.
+    """
+
+    strategy_name = "sharded"
+    _precision = None  # Fabric looks at this first.
+
+    def __init__(self, **options: Any) -> None:
+        self._arguments = options
+        theirs, self._options = shared.split_options(options)
+        super().__init__(**theirs)
+        self._sharded: nn.Module | None = None
+        self._resumed: str | None = None
+
+    def _become_fabrics(self, precision: Any) -> None:
+        """Fabric's strategies have the same method names with other meanings, so one class cannot be both."""
+        arguments = self._arguments | {"accelerator": self.accelerator}
+        vars(self).clear()
+        strategy: Any = self
+        strategy.__class__ = ShardedFabricStrategy
+        strategy.__init__(**arguments)
+        strategy.precision = precision
+
+    precision = property(fset=_become_fabrics)  # Only Fabric sets this, before it uses a strategy.
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self._shard()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def _shard(self) -> pl.LightningModule:
+        module = self.lightning_module
+        assert module is not None
+        if self._sharded is None or common.inner_module(self._sharded) is not module:
+            if not common.is_sharded(module):
+                if self._layer_sync:
+                    self._layer_sync.apply(module)
+                self.precision_plugin.convert_module(module)
+            self._sharded = shared.shard(module, self.root_device, self._options)
+        return module
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with super().tensor_init_context(empty_init), shared.building_device(self._options):
+            yield
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with common.accumulating(self._sharded):
+            yield
+
+    def teardown(self) -> None:
+        """The module stays sharded and in place, for a later `validate`, `save_checkpoint` or `sharded.export`."""
+        for part in self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io:
+            if part is not None:
+                part.teardown()
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._serve_others()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._serve_others()
+        return super().broadcast(obj, src)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self._serve_others()
+        return super().reduce(*args, **kwargs)
+
+    def _serve_others(self) -> None:
+        if self._sharded is not None:
+            common.serve_until_all_arrive(self._sharded)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """The shards themselves, so `on_save_checkpoint` costs no memory, and what it changes can be told apart."""
+        return dict(self._shard().state_dict(keep_vars=True))
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Write a folder with `sharded.save`, which takes `storage_options`.
+
+        With a "format" among them, they go to `sharded.export`. The format "lightning" is Lightning's single file.
+        """
+        path, module, options = shared.local_path(filepath), self._shard(), dict(storage_options or {})
+        if options.get("format") == "lightning":
+            super().save_checkpoint(shared.on_host(checkpoint, keep=self.is_global_zero), path)
+        elif "format" in options:
+            sharded.export(path, module, **options)
+        else:
+            self._save_folder(dict(checkpoint), path, module, options)
+
+    def _save_folder(self, checkpoint: dict[str, Any], path: str, module: nn.Module, options: dict[str, Any]) -> None:
+        live, entries = self.lightning_module_state_dict(), checkpoint.get("state_dict", {})
+        unchanged = {name for name, value in entries.items() if name in live and value is live[name]}
+        checkpoint["state_dict"] = {name: value for name, value in entries.items() if name not in unchanged}
+        checkpoint["sharded_entries"] = sorted(unchanged)
+        if unchanged and unchanged != set(live):
+            options.setdefault("only", lambda name, _: name in unchanged)
+        optimizers = None
+        if checkpoint.get("optimizer_states"):
+            optimizers, checkpoint["optimizer_states"] = self._named_optimizers(), []
+        sharded.save(path, module, optimizers, shared.as_extra(checkpoint, keep=self.is_global_zero), **options)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        path, module = shared.local_path(checkpoint_path), self._shard()
+        if self.broadcast(os.path.isfile(path)):  # Lightning's single file. Its whole tensors are cut as they load.
+            self._resumed = None
+            return super().load_checkpoint(path, weights_only)
+        checkpoint = shared.from_extra(sharded.load(path, module, strict=module.strict_loading).extra, weights_only)
+        if checkpoint is None:
+            raise sharded.LoadError(
+                f"{path} was not saved by a Trainer, and has no training state. Only its weights were loaded. "
+                "To start from them, use sharded.load on the module, and leave ckpt_path out."
+            )
+        # Lightning shows this to `on_load_checkpoint` and then loads it, which for these entries changes nothing.
+        live = self.lightning_module_state_dict()
+        checkpoint["state_dict"] |= {name: live[name] for name in checkpoint.pop("sharded_entries") if name in live}
+        self._resumed = path
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        # Not with the weights: a callback may have added parameter groups since.
+        module = self._shard()
+        if self._resumed is None:
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)
+        elif self.optimizers:
+            sharded.load(self._resumed, module, self._named_optimizers(), strict=module.strict_loading)
+            self.load_model_state_dict(checkpoint, strict=False)  # Again what `on_load_checkpoint` has replaced.
+
+    def _named_optimizers(self) -> Any:
+        named = {str(index): optimizer for index, optimizer in enumerate(self.optimizers)}
+        return named["0"] if len(named) == 1 else named
+
+
+lightning.fabric.strategies.Strategy.register(ShardedStrategy)

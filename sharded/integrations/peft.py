@@ -1,0 +1,155 @@
+"""PEFT: exporting an adapter or the merged model. Training needs nothing from here: add adapters, then wrap."""
+
+from __future__ import annotations
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
+
+import sharded
+from sharded.integrations.common import inner_module, write_into
+
+__all__ = ["export", "load_adapter"]
+
+
+def export(path: str | os.PathLike[str], model: nn.Module, *, merge: bool = False, **options: Any) -> None:
+    """Write the adapter for `PeftModel.from_pretrained`. Every rank calls this, and training is not affected.
+
+    With `merge`, write the base model with the adapter added in. `options` are then those of `sharded.export`.
+    """
+    module = _peft_model(model, "export")
+    if merge:
+        _export_merged(path, module, options)
+    elif options:
+        raise TypeError(f"{', '.join(options)} can only be used with merge=True. An adapter is written as it is.")
+    else:
+        write_into(path, module, lambda folder: write_adapter(folder, module))
+
+
+def load_adapter(path: str | os.PathLike[str], model: nn.Module) -> None:
+    """Load an adapter's folder into the active adapter of a wrapped model. Every rank calls this, and reads it."""
+    module = _peft_model(model, "load_adapter")
+    name = module.active_adapter
+    folder = Path(path, name) if Path(path, name).is_dir() else Path(path)
+    if not folder.is_dir():
+        raise sharded.LoadError(f"{folder} is no folder. Nothing was loaded. Pass the one that export wrote.")
+    weights = peft.load_peft_weights(str(folder), device="cpu")
+    expected = peft.get_peft_model_state_dict(module, adapter_name=name, save_embedding_layers=False)
+    for key, tensor in expected.items():
+        if key not in weights or weights[key].shape != tensor.shape:
+            raise sharded.LoadError(
+                f"{folder} holds no {key} of {list(tensor.shape)}. Nothing was loaded. "
+                "Add the adapter with the config that it was saved with."
+            )
+    peft.set_peft_model_state_dict(module, weights, adapter_name=name)
+
+
+def write_adapter(folder: Path, module: Any) -> None:
+    """Gather just what PEFT would save, and let it write that. One rank does this, while the others serve it."""
+    live = module.state_dict(keep_vars=True)
+    saved = {
+        id(tensor)
+        for name in module.peft_config
+        for tensor in peft.get_peft_model_state_dict(module, live, adapter_name=name).values()
+    }
+    with torch.no_grad():
+        wholes = {key: sharded.full(tensor).to("cpu", copy=True) for key, tensor in live.items() if id(tensor) in saved}
+    module.save_pretrained(str(folder), state_dict=wholes)
+
+
+def _export_merged(path: str | os.PathLike[str], module: Any, options: dict[str, Any]) -> None:
+    if module.active_peft_config.is_prompt_learning:
+        raise ValueError("A learned prompt cannot be merged into weights. Export it with merge=False.")
+    layers = [layer for layer in module.modules() if isinstance(layer, BaseTunerLayer) and not layer.merged]
+    targets = [parameter for layer in layers for parameter in layer.get_base_layer().parameters()]
+    if not all(isinstance(parameter, sharded.Shard) for parameter in targets):
+        raise ValueError(
+            "This adapter cannot be merged here, since its base is quantized or under ignore=. "
+            "Export it with merge=False, and merge it into the unquantized base with PEFT's merge_and_unload()."
+        )
+    # PEFT merges in place, and unmerging would round. So this rank's rows wait in host memory.
+    originals = [(parameter, parameter.to_local().to("cpu", copy=True)) for parameter in targets]
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                layer.merge()
+        sharded.export(path, without_adapters(module, trained=True), **options)
+    finally:
+        for parameter, rows in originals:
+            parameter.to_local().copy_(rows)
+        for layer in layers:
+            layer.merged_adapters.clear()
+
+
+def without_adapters(module: Any, *, trained: bool = False) -> Any:
+    """The base model under its own names, on the same parameters.
+
+    Of a module that PEFT trains as a whole it has the original, or with `trained` the copy.
+    """
+
+    def strip(part: Any) -> Any:
+        if isinstance(part, BaseTunerLayer):
+            return strip(part.get_base_layer())
+        if isinstance(part, ModulesToSaveWrapper):
+            return strip(part.modules_to_save[part.active_adapters[0]] if trained else part.original_module)
+        if not part._modules:
+            return part
+        twin = object.__new__(type(part))
+        vars(twin).update(
+            vars(part), _modules={name: strip(child) for name, child in part._modules.items() if child is not None}
+        )
+        return twin
+
+    return strip(module.get_base_model())
+
+
+def add_adapter_without_weights(base: nn.Module, config: Any) -> Any:
+    """`get_peft_model`, for a base on the meta device. The adapters get values, which PEFT alone would not give them."""
+    problem = ValueError(
+        "This adapter starts from the base's weights, which are not loaded yet. Load the base with transformers' own "
+        "from_pretrained, call get_peft_model, and wrap the result in ShardedModule."
+    )
+    if getattr(config, "init_lora_weights", True) not in (True, False, "gaussian"):
+        raise problem
+    # Meanwhile each weight is one NaN, expanded to its shape, which shows in whatever is computed from it.
+    for parameter in base.parameters():
+        _replace(parameter, torch.tensor(torch.nan).to(parameter.dtype).expand(parameter.shape))
+    module = peft.get_peft_model(base, copy.deepcopy(config))  # type: ignore[arg-type]
+    for part in without_adapters(module), *_copied_modules(module):
+        for parameter in part.parameters():
+            _replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+    if any(parameter.isnan().any() for parameter in module.parameters() if not parameter.is_meta):
+        raise problem
+    return module
+
+
+def _replace(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+
+def fill_modules_to_save(module: nn.Module) -> None:
+    """Give PEFT's trainable copies of whole modules the values that their originals have been loaded with."""
+    for wrapper in _copied_modules(module):
+        for twin in wrapper.modules_to_save.values():
+            twin.load_state_dict(wrapper.original_module.state_dict())
+
+
+def _copied_modules(module: nn.Module) -> list[Any]:
+    return [part for part in module.modules() if isinstance(part, ModulesToSaveWrapper)]
+
+
+def _peft_model(model: nn.Module, function: str) -> Any:
+    module = inner_module(model)
+    if not isinstance(module, peft.PeftModel):
+        raise TypeError(
+            f"{function} takes a wrapped PeftModel, not a {type(module).__name__}. "
+            "Call get_peft_model before ShardedModule, or use sharded.export and sharded.load for other models."
+        )
+    return module

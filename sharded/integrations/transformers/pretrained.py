@@ -1,0 +1,132 @@
+"""`from_pretrained`: from a model's name to its shards, with no rank ever holding the whole."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.utils import cached_file
+
+import sharded
+from sharded.integrations.common import checked_options
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    model_class: Any = None,
+    *,
+    dtype: torch.dtype | None = None,
+    config: Any = None,
+    adapter: Any = None,
+    revision: str | None = None,
+    **options: Any,
+) -> sharded.ShardedModule:
+    """Build a pretrained model without weights, shard it, and stream its files into the shards.
+
+    Every rank calls this, and rank zero alone downloads and reads the weights. As in transformers, the model is in
+    eval mode, and weights that the files lack, such as a new head, are initialized with a warning.
+
+    Args:
+        name: A model's name on the Hugging Face Hub, or a folder.
+        model_class: A class such as `AutoModelForCausalLM`. None is the one that the config names.
+        dtype: The type of the weights. None is the one that the config names.
+        config: A config to use in place of the model's own, for example one with another `num_labels`.
+        adapter: A PEFT config such as `LoraConfig`. The result then wraps a `PeftModel`, with float32 adapters.
+        revision: A branch, tag or commit on the Hub.
+        options: Those of `ShardedModule`.
+    """
+    options = checked_options(options, "from_pretrained")
+    name = os.fspath(name)
+    config = config or transformers.AutoConfig.from_pretrained(name, revision=revision)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(
+            f"{name} is quantized, and quantized weights cannot be sharded. Load it with transformers' own "
+            "from_pretrained, and wrap it with its quantized layers under ignore=."
+        )
+    base = _build_without_weights(name, model_class, config, dtype or config.dtype or torch.float32)
+    if base.can_generate() and cached_file(
+        name, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+    ):
+        base.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+    module = base
+    if adapter is not None:
+        peft = importlib.import_module("sharded.integrations.peft")
+        module = peft.add_adapter_without_weights(base, adapter)
+        base = peft.without_adapters(module)
+    model = sharded.ShardedModule(module, init=_zero, **options)
+
+    loaded = sharded.load(_fetch(name, revision, model), base, strict=False)
+    if loaded.missing:
+        _initialize_the_rest(base, loaded.names, model)
+        warnings.warn(f"{name} lacks {', '.join(loaded.missing)}, which are newly initialized.", stacklevel=2)
+    if adapter is not None:
+        peft.fill_modules_to_save(module)
+    return model
+
+
+def _build_without_weights(name: str, model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """A model with real buffers, and with its parameters on the meta device."""
+    if model_class is None:
+        model_class = getattr(transformers, (config.architectures or ["?"])[0], None)
+        if model_class is None:
+            raise ValueError(
+                f"The config of {name} names no class of transformers. Pass one, such as AutoModelForCausalLM."
+            )
+    config.name_or_path = name
+    build = getattr(model_class, "from_config", None) or model_class._from_config
+    # Not `torch.device("meta")`, which would lose the buffers that are computed and never saved.
+    with register_module_parameter_registration_hook(_to_meta):
+        model = build(config, dtype=dtype)
+    kept_wide = getattr(model, "_get_dtype_plan", lambda _: {})(dtype)
+    for key, parameter in model.named_parameters():
+        if kinds := [kind for part, kind in kept_wide.items() if re.search(part, key)]:
+            parameter.data = parameter.to(kinds[0])
+    return model.eval()
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    # One that is there already is being tied to a second name, and must stay the same object.
+    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def _zero(module: nn.Module) -> None:
+    """Not `init=path`, which does not tell what the files lack. `init=` passes over tensors that have values."""
+    for tensor in module.parameters(recurse=False):
+        tensor.zero_()
+
+
+def _fetch(name: str, revision: str | None, model: nn.Module) -> Path:
+    """The folder with the weights. Only rank zero needs more of it than its name."""
+    if os.path.isdir(name):
+        return Path(name)
+    folder = Path(cached_file(name, "config.json", revision=revision) or name).parent
+    if sharded.summary(model).rank == 0:
+        hub = importlib.import_module("huggingface_hub")
+        for pattern in ("model*.safetensors*", "pytorch_model*.bin*"):
+            hub.snapshot_download(name, revision=revision, allow_patterns=[pattern])
+            if any(folder.glob(pattern)):
+                break
+    return folder
+
+
+def _initialize_the_rest(model: Any, loaded: list[str], wrapped: nn.Module) -> None:
+    """transformers' initializers pass over the tensors that carry this mark."""
+    tensors = model.state_dict(keep_vars=True)
+    for name in loaded:
+        tensors[name]._is_hf_initialized = True
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    # Ranks that hold the same rows must draw the same numbers.
+    seed = sharded.all_reduce(wrapped, int(torch.randint(2**31, ())), "max")
+    device = next(model.parameters()).device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device]):
+        torch.manual_seed(seed)
+        model.initialize_weights()

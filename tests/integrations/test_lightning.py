@@ -1,0 +1,258 @@
+"""`ShardedStrategy` on two ranks, held against Lightning in one process on the same global batches."""
+
+import argparse
+import contextlib
+
+import lightning as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils.data import DataLoader
+
+import sharded
+from sharded.integrations.lightning import ShardedStrategy
+from tests.integrations.launched import as_under_torchrun
+
+CLOSE = {"rtol": 1e-10, "atol": 1e-10}
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def loader(dtype=torch.float64):
+    data = torch.randn(16, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    return DataLoader(data.to(dtype), batch_size=4 // world())
+
+
+def weights(module):
+    return dict(sharded.iter_full(module))
+
+
+@contextlib.contextmanager
+def trainer_with(options, **arguments):
+    """Sharded with `options`, or if they are None, with Lightning's own strategy."""
+    strategy = "auto" if options is None else ShardedStrategy(**options)
+    defaults = {"max_epochs": 2, "precision": "64-true", "enable_checkpointing": False, "devices": world()}
+    if dist.is_initialized():  # Lightning would deal out a shuffled epoch, where one process goes in order.
+        defaults["use_distributed_sampler"] = False
+    with as_under_torchrun():
+        yield pl.Trainer(strategy=strategy, **QUIET | defaults | arguments)
+
+
+def dealt(dtype=torch.float64):
+    whole = loader(dtype)
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return DataLoader(whole.dataset[rank :: world()], batch_size=whole.batch_size)
+
+
+class Regression(pl.LightningModule):
+    def __init__(self, settings=None):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.backbone = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+        self.head = nn.Linear(3, 5)
+        self.scale = nn.Parameter(torch.ones(5))
+
+    def loss(self, x):
+        return (self.head(self.backbone(x)) * self.scale - x).square().mean()
+
+    def training_step(self, x):
+        return self.loss(x)
+
+    def validation_step(self, x):
+        self.log("loss", self.loss(x), sync_dist=True, batch_size=len(x))
+
+    test_step = validation_step
+
+    def predict_step(self, x):
+        return self.backbone(x)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+class Adversarial(Regression):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, x):
+        for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(sign * self.loss(x))
+                self.clip_gradients(optimizer, 0.1, "norm")
+                optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), lr=0.05) for part in (self.backbone, self.head)]
+
+
+@pytest.mark.parametrize(("stage", "reduces"), [(3, 8), (2, 4)])
+def test_all_four_loops_follow_one_process_and_only_stage_2_puts_off_reduces(ranks, stage, reduces):
+    def run(options):
+        module = Regression()
+        with trainer_with(options, accumulate_grad_batches=2, gradient_clip_val=0.1) as trainer:
+            before = trainer.validate(module, dealt(), verbose=False)
+            trainer.fit(module, dealt(), dealt())
+            after = trainer.test(module, dealt(), verbose=False)
+        with trainer_with(options) as another:
+            predictions = torch.cat(another.predict(module, loader()))
+        if options:
+            assert sharded.stats(module).reduces_by_unit["backbone.0"] == reduces
+        return torch.tensor([before[0]["loss"], after[0]["loss"]]).float(), predictions, weights(module)
+
+    expected = run(None)
+    for losses, *rest in ranks.run(run, {"stage": stage, "units": [nn.Linear]}):
+        torch.testing.assert_close(losses, expected[0])  # Lightning logs in float32.
+        torch.testing.assert_close(rest, expected[1:], **CLOSE)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_mixed_precision_gives_what_ddp_gives(ranks, precision):
+    def run(options):
+        module, scaler = Regression(), torch.amp.GradScaler("cpu", 2.0**21) if precision == "16-mixed" else None
+        plugins = [MixedPrecision(precision, "cpu", scaler)]  # By name, Lightning would use bfloat16 on a CPU.
+        with trainer_with(options, precision=None, plugins=plugins, gradient_clip_val=0.1, max_epochs=3) as trainer:
+            trainer.fit(module, dealt(torch.float32))
+        assert scaler is None or 2.0**12 < scaler.get_scale() < 2.0**21  # Some steps overflowed, and some did not.
+        return weights(module)
+
+    torch.testing.assert_close(ranks.run(run, {}), ranks.run(run, None), rtol=0, atol=1e-5)
+
+
+def fit(options, folder, build, resume=None, *, unfreeze=False):
+    module = build()
+    callbacks = [ModelCheckpoint(folder, "{epoch}", monitor="loss", save_top_k=3, save_last=True)]
+    callbacks += [BackboneFinetuning(1, verbose=False)] if unfreeze else []
+    with trainer_with(options, max_epochs=4, callbacks=callbacks, enable_checkpointing=True) as trainer:
+        trainer.fit(module, dealt(), dealt(), ckpt_path=resume)
+        last = weights(module)
+        trainer.validate(module, dealt(), ckpt_path="best", verbose=False)
+    return last, weights(module)
+
+
+@pytest.mark.parametrize(("build", "unfreeze"), [(Regression, True), (Adversarial, False)])
+def test_unfreezing_and_two_manual_optimizers_keep_the_top_k_and_resume_at_any_world_size(
+    ranks, tmp_path, build, unfreeze
+):
+    def kept(name):
+        return sorted(path.name for path in (tmp_path / name).iterdir())
+
+    expected = fit(None, tmp_path / "plain", build, unfreeze=unfreeze)
+    torch.testing.assert_close(ranks.run(fit, {}, tmp_path / "two", build, unfreeze=unfreeze), [expected] * 2, **CLOSE)
+    assert kept("two") == kept("plain") and len(kept("two")) == 4
+    # Lightning's own resume is the judge: with a fine-tuning callback it differs from the unbroken run.
+    expected = fit(None, tmp_path / "from-own", build, tmp_path / "plain/epoch=2.ckpt", unfreeze=unfreeze)
+    for source, size in ("two", 1), ("plain", 2):
+        resume = tmp_path / source / "epoch=2.ckpt"
+        resumed = ranks.run(fit, {}, tmp_path / f"from-{source}", build, resume, unfreeze=unfreeze, world=size)
+        torch.testing.assert_close(resumed[0][0], expected[0], **CLOSE)
+
+
+class Editing(Regression):
+    """Leaves the backbone out of its checkpoints, and adds a tensor that is made from a weight."""
+
+    strict_loading = False
+
+    def on_save_checkpoint(self, checkpoint):
+        state = checkpoint["state_dict"]
+        assert isinstance(state["head.weight"], sharded.Shard)
+        checkpoint["state_dict"] = {name: value for name, value in state.items() if not name.startswith("backbone")}
+        checkpoint["doubled"] = self.head.weight.detach() * 2
+
+    def on_load_checkpoint(self, checkpoint):
+        self.doubled = checkpoint["doubled"]
+        checkpoint["state_dict"]["scale"] = torch.zeros(5)
+
+    def on_train_batch_end(self, output, x, index):
+        if self.trainer.is_global_zero:
+            self.backbone(x)
+        self.trainer.strategy.barrier()
+
+
+def test_a_save_gathers_nothing_honours_the_hooks_and_can_export(ranks, tmp_path):
+    def run():
+        module = Regression(argparse.Namespace(size=3))
+        with trainer_with({}, max_epochs=1) as trainer:
+            trainer.fit(module, dealt())
+            before = sharded.stats(module)
+            trainer.save_checkpoint(tmp_path / "whole")
+            after = sharded.stats(module)
+            assert (after.gathers, after.operator_gathers, after.whole_bytes) == (before.gathers, 0, 0)
+            trainer.save_checkpoint(tmp_path / "model.pt", storage_options={"format": "torch"})
+            trainer.save_checkpoint(tmp_path / "single.ckpt", storage_options={"format": "lightning"})
+            with pytest.raises(ValueError, match="is no local path"):
+                trainer.save_checkpoint("memory://bucket/run")
+            sharded.save(tmp_path / "other", module)
+            with pytest.raises(sharded.LoadError, match="was not saved by a Trainer"):
+                trainer.validate(module, dealt(), ckpt_path=tmp_path / "other")
+
+        edited, fresh = Editing(), Editing()
+        with trainer_with({}, max_epochs=1) as trainer:
+            trainer.fit(edited, dealt())
+            trainer.save_checkpoint(tmp_path / "edited")
+        with trainer_with({}, max_epochs=1) as trainer:
+            trainer.fit(fresh, dealt(), ckpt_path=tmp_path / "edited")
+        expected = Regression().double().state_dict() | {"scale": torch.zeros(5).double()}
+        expected |= {name: value for name, value in weights(edited).items() if name.startswith("head")}
+        torch.testing.assert_close(weights(fresh), expected, rtol=0, atol=0)
+        assert torch.equal(fresh.doubled, 2 * expected["head.weight"])
+        return weights(module)
+
+    trained, _ = ranks.run(run)
+    torch.testing.assert_close(dict(torch.load(tmp_path / "model.pt")), trained, rtol=0, atol=0)
+    opened = Regression.load_from_checkpoint(tmp_path / "single.ckpt", weights_only=False)
+    torch.testing.assert_close(opened.state_dict(), {name: value.float() for name, value in trained.items()})
+    assert opened.hparams.settings.size == 3
+
+
+def test_fabric_accumulates_clips_saves_and_resumes_as_one_process_does(ranks, tmp_path):
+    def run(options, folder, resume=None):
+        with as_under_torchrun():
+            strategy = "auto" if options is None else ShardedStrategy(**options)
+            fabric = pl.Fabric(accelerator="cpu", devices=world(), strategy=strategy, precision="64-true")
+            fabric.launch()
+            with fabric.init_module():
+                module = Regression()
+            (optimizer,), (schedule,) = module.configure_optimizers()
+            model, optimizer = fabric.setup(module, optimizer)
+            state = {"model": model, "optimizer": optimizer, "schedule": schedule, "epoch": 0}
+            if resume:
+                assert fabric.load(resume, state) == {"note": "kept"}
+            for epoch in range(state["epoch"], 2):
+                for index, x in enumerate(dealt()):
+                    with fabric.no_backward_sync(model, enabled=index % 2 == 0):
+                        fabric.backward(model.training_step(x))
+                    if index % 2:
+                        fabric.clip_gradients(model, optimizer, max_norm=0.1)
+                        optimizer.step()
+                        optimizer.zero_grad()
+                schedule.step()
+                fabric.save(folder / str(epoch), state | {"epoch": epoch + 1, "note": "kept"})
+            if options is not None:
+                with pytest.raises(ValueError, match="needs a model in its state"):
+                    fabric.save(folder / "none", {"epoch": 0})
+                with pytest.raises(ValueError, match="Pass a state with the model"):
+                    fabric.load(folder / "1")
+                with pytest.raises(KeyError, match="holds no 'step'"):
+                    fabric.load(folder / "1", {"model": model, "step": 0})
+                fabric.load_raw(folder / "1", model)
+        return weights(module)
+
+    expected = run(None, tmp_path / "plain")
+    torch.testing.assert_close(ranks.run(run, {"stage": 2}, tmp_path / "two"), [expected] * 2, **CLOSE)
+    torch.testing.assert_close(ranks.run(run, {}, tmp_path / "one", tmp_path / "two/0", world=1), [expected], **CLOSE)
+    torch.testing.assert_close(ranks.run(run, {}, tmp_path / "moved", tmp_path / "plain/0"), [expected] * 2, **CLOSE)
+
+
+def test_an_option_of_ddp_is_refused_by_name():
+    with pytest.raises(TypeError, match="ShardedStrategy has no option 'find_unused_parameters'"):
+        ShardedStrategy(find_unused_parameters=True)

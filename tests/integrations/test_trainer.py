@@ -1,0 +1,125 @@
+"""`ShardedTrainer` on two ranks, held against `Trainer` in one process on the same global batches."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+
+import sharded
+from sharded.integrations.transformers import ShardedSeq2SeqTrainer, ShardedTrainer
+from tests.integrations.hf import arguments, llama, logged, rows
+
+CLOSE = {"rtol": 0, "atol": 1e-5}
+SAVING = {"save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 2}
+
+
+def train(kind, folder, resume=None, options=SAVING, **named):
+    with arguments(folder, **options) as args:
+        trainer = kind(llama(), args, train_dataset=rows(24), eval_dataset=rows(8, seed=1), **named)
+        trainer.train(resume_from_checkpoint=resume and str(resume))
+        trainer.save_model()
+        history = {key: logged(trainer, key) for key in ("loss", "grad_norm")}
+        return history, dict(sharded.iter_full(trainer.model))
+
+
+@pytest.mark.parametrize(("stage", "reduces"), [(3, 8), (2, 4)])
+def test_accumulation_with_recomputation_follows_trainer_and_only_stage_2_puts_off_reduces(
+    ranks, tmp_path, stage, reduces
+):
+    options = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "weight_decay": 0.1}
+
+    class Counting(hf.TrainerCallback):
+        def on_train_end(self, args, state, control, model, **_):
+            assert set(sharded.stats(model).reduces_by_unit.values()) == {reduces}
+
+    history, weights = train(hf.Trainer, tmp_path / "plain", options=options)
+    named = {"options": options, "sharding": {"stage": stage}, "callbacks": [Counting]}
+    for result in ranks.run(train, ShardedTrainer, tmp_path / "sharded", **named):
+        torch.testing.assert_close(result, (history, weights), **CLOSE)
+    torch.testing.assert_close(
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "sharded").state_dict(), weights, **CLOSE
+    )
+
+
+def test_a_run_resumes_exactly_and_in_one_process_and_from_a_checkpoint_of_trainer(ranks, tmp_path):
+    expected = train(hf.Trainer, tmp_path / "plain")
+    unbroken, _ = ranks.run(train, ShardedTrainer, tmp_path / "first")
+    ours, theirs = tmp_path / "first/checkpoint-2", tmp_path / "plain/checkpoint-2"
+
+    resumed, _ = ranks.run(train, ShardedTrainer, tmp_path / "first", ours)  # It saves over checkpoint-4.
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    torch.testing.assert_close(ranks.run(train, ShardedTrainer, tmp_path / "moved", theirs)[0], expected, **CLOSE)
+    torch.testing.assert_close(ranks.run(train, ShardedTrainer, tmp_path / "one", ours, world=1)[0], expected, **CLOSE)
+    opened = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "first/checkpoint-4")
+    torch.testing.assert_close(opened.state_dict(), unbroken[1], rtol=0, atol=0)
+
+
+def test_the_best_model_is_loaded_at_the_end_while_rank_zero_samples_alone(ranks, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_total_limit": 2}
+
+    class Sampling(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                model.generate(torch.tensor([[5]]), max_new_tokens=2)
+
+    def run(kind, folder):
+        scores, logits = iter([1, 3, 2, 0]), []
+
+        def score(prediction):
+            logits.append(torch.tensor(prediction.predictions))
+            return {"score": next(scores)}
+
+        return train(kind, folder, options=options, compute_metrics=score, callbacks=[Sampling]), logits
+
+    expected = run(hf.Trainer, tmp_path / "plain")
+    torch.testing.assert_close(ranks.run(run, ShardedTrainer, tmp_path / "sharded"), [expected] * 2, **CLOSE)
+    assert {path.name for path in (tmp_path / "sharded").glob("checkpoint-*")} == {"checkpoint-2", "checkpoint-4"}
+
+
+def test_ranks_predict_with_generations_of_different_lengths(ranks, tmp_path):
+    def predict(kind):
+        model = llama()
+        model.generation_config.eos_token_id = list(range(2, 12))
+        with arguments(tmp_path, hf.Seq2SeqTrainingArguments, predict_with_generate=True) as args:
+            predictions = kind(model, args).predict(rows(8), max_length=24).predictions
+        return [[token for token in row if token > 0] for row in predictions.tolist()]
+
+    expected = predict(hf.Seq2SeqTrainer)
+    assert max(map(len, expected[:2])) != max(map(len, expected[2:4]))
+    assert ranks.run(predict, ShardedSeq2SeqTrainer) == [expected] * 2
+
+
+def test_bf16_and_model_init_give_what_trainer_gives_with_ddp(ranks, tmp_path):
+    def run(kind):
+        with arguments(tmp_path, bf16=True, max_steps=2) as args:
+            trainer = kind(model_init=lambda: llama(), args=args, train_dataset=rows(8))
+            trainer.train()
+            return logged(trainer, "loss"), dict(sharded.iter_full(trainer.model))
+
+    torch.testing.assert_close(ranks.run(run, ShardedTrainer), ranks.run(run, hf.Trainer), rtol=0, atol=1e-6)
+
+
+def test_mistakes_are_refused_with_their_cure(ranks, tmp_path):
+    (tmp_path / "file").touch()
+
+    def make_mistakes():
+        with arguments(tmp_path) as args:
+            with pytest.raises(TypeError, match="sharding= has no option 'stages'"):
+                ShardedTrainer(llama(), args, sharding={"stages": 2})
+            model = sharded.ShardedModule(llama())
+            with pytest.raises(ValueError, match="sharded already"):
+                ShardedTrainer(model, args, sharding={"stage": 2})
+            with pytest.raises(sharded.SaveError, match="Rank 0 could not write"):
+                ShardedTrainer(model, args).save_model(tmp_path / "file")
+            alone, _ = dist.new_subgroups(1)
+            with pytest.raises(ValueError, match="sharded over 1 ranks, but Trainer would deal its data out to 2"):
+                ShardedTrainer(llama(), args, sharding={"process_group": alone})
+            args._n_gpu = 2
+            with pytest.raises(ValueError, match="one process for each GPU"):
+                ShardedTrainer(model, args)
+            args.deepspeed = "config.json"
+            with pytest.raises(ValueError, match="Remove fsdp and deepspeed"):
+                ShardedTrainer(model, args)
+
+    ranks.run(make_mistakes)
