@@ -52,6 +52,20 @@ def allow_foreach(cls: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(cls)
 
 
+def when_loading_optimizer_state(convert: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Have `optimizer.load_state_dict` take `convert(param, value)` for each tensor, before it moves it to the device.
+
+    The public hooks are set on one optimizer at a time, and the library first hears of an optimizer when it steps.
+    """
+    kind: Any = _optimizer.Optimizer
+    process = kind._process_value_according_to_param_policy
+
+    def converting(param: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return process(param, convert(param, value), *args, **kwargs)
+
+    kind._process_value_according_to_param_policy = staticmethod(converting)
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
 
@@ -74,6 +88,17 @@ def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+# Packing, each as one call and on a GPU as one kernel
+
+# The tensors' elements, one after the other.
+concatenate_flat: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
+
+
+def pack_by_rank(tensors: list[Tensor], size: int, out: Tensor) -> None:
+    """Fill row r of `out` with chunk r of each tensor's dimension 0, padded with zeros."""
+    torch._chunk_cat(tensors, 0, size, out=out)
 
 
 # Storage
@@ -227,6 +252,24 @@ def compile_in_use() -> bool:
     return frames is not None and any(callable(backend) for backend in frames.cached_backends.values())
 
 
+# Fake tensors
+
+# What an operator on a fake tensor raises if its result, or the result's shape, depends on values.
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+def fake_tensors() -> Any:
+    """A context in which new tensors have shapes, types and devices, but no memory."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def init_fake_group(size: int) -> None:
+    """Make a default group in which this process is rank zero of `size`, and collectives move nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+
+
 # Process groups
 
 
@@ -236,6 +279,8 @@ def gloo_group(store: Any, rank: int, size: int, timeout: Any) -> Any:
 
 
 def gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    if isinstance(outputs[0], FakeTensor):  # There is nothing to move, and no fake kernel.
+        return []
     if isinstance(group, dist.ProcessGroup):
         method = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
         return [method(outputs, inputs)]
@@ -243,6 +288,8 @@ def gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) ->
 
 
 def reduce_scatter_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    if isinstance(outputs[0], FakeTensor):
+        return []
     if isinstance(group, dist.ProcessGroup):
         method = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
         return [method(outputs, inputs, dist.ReduceScatterOptions())]

@@ -141,7 +141,7 @@ class Sockets:
         status: Callable[[], Any],
         tick: Callable[[], None],
     ) -> None:
-        """Link to `peers`. From then on a thread gives `status()` to ranks that ask, and calls `tick()` now and then."""
+        """Link to `peers`. Then a thread gives `status()` to ranks that ask, and calls `tick()` now and then."""
         self._token, self._addresses = token, addresses
         callers: dict[int, socket.socket] = {}
         threading.Thread(target=self._answer, args=(callers, status, tick), name="sharded", daemon=True).start()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded import torch_internals
 from sharded.comm.pool import Pool
 from sharded.comm.staging import Staging
 from sharded.comm.transports import Transport, Works, pad
@@ -73,8 +74,7 @@ class Exchange:
             wholes[index] = buffers[-1].as_strided(cut.shape, cut.strides)
             cut.take(wholes[index], self.rank).copy_(shards[index], non_blocking=self.device.type != "cpu")
         for dtype, indices in small.items():
-            pieces = [pad(items[i].cut.flatten(shards[i]), items[i].cut.piece) for i in indices]
-            own = torch.cat(pieces)
+            own = torch_internals.concatenate_flat([_as_piece(shards[i], items[i].cut) for i in indices])
             buffers.append(self.pool.take(own.numel() * self.size, dtype))
             pack = buffers[-1].view(self.size, -1)
             pack[self.rank].copy_(own)
@@ -92,20 +92,19 @@ class Exchange:
 
     def reduce(self, wholes: Sequence[Tensor | None], items: Sequence[Item]) -> Transfer:
         """Start averaging whole tensors (None: zeros), to get this rank's rows of each. The inputs are only read."""
-        flats = [self._flat(whole, item) for whole, item in zip(wholes, items, strict=True)]
+        terms = [self._term(whole, item) for whole, item in zip(wholes, items, strict=True)]
         unsent, large, small = self._sort(items)
         if self.size == 1:
             unsent, large = [], unsent
-        buffers = [flats[index] for index in large]
+        buffers = [terms[index].contiguous().view(-1) for index in large]
         pieces = [items[index].cut.piece for index in large]
         for dtype, indices in small.items():
             pieces.append(sum(items[index].cut.piece for index in indices))
             buffers.append(self.pool.take(pieces[-1] * self.size, dtype))
-            parts = [pad(flats[i], items[i].cut.piece * self.size).view(self.size, -1) for i in indices]
-            torch.cat(parts, dim=1, out=buffers[-1].view(self.size, -1))
+            torch_internals.pack_by_rank([terms[i] for i in indices], self.size, buffers[-1].view(self.size, -1))
         works, sums = self.transport.reduce(buffers, pieces, self.pool)
         # Every rank holds a scalar, and must get the very same sum.
-        rows = {index: flats[index].clone() for index in unsent}
+        rows = {index: terms[index].reshape(-1).clone() for index in unsent}
         works += [work for flat in rows.values() if flat.numel() for work in self.transport.all_reduce(flat)]
 
         def finish() -> list[Tensor]:
@@ -141,12 +140,20 @@ class Exchange:
         whole = torch.empty_strided(cut.shape, cut.strides, dtype=dtype, device=self.device)
         return whole.copy_(shard, non_blocking=self.device.type != "cpu") if cut.numel else whole
 
-    def _flat(self, whole: Tensor | None, item: Item) -> Tensor:
+    def _term(self, whole: Tensor | None, item: Item) -> Tensor:
+        """What this rank adds to a sum, with its dimensions in the order of the shard's memory."""
+        cut, dtype = item
         if whole is None:
-            return self.pool.take(item.cut.numel, item.dtype).zero_()
-        if whole.dtype != item.dtype or whole.device != self.device:
-            whole = whole.to(self.device, item.dtype)
-        return item.cut.flatten(whole.resolve_conj().resolve_neg())
+            return self.pool.take(cut.numel, dtype).zero_().view(cut.shape)
+        if whole.dtype != dtype or whole.device != self.device:
+            whole = whole.to(self.device, dtype)
+        if dtype.is_complex or whole.is_neg():
+            whole = whole.resolve_conj().resolve_neg()
+        return whole.permute(cut.order) if cut.channels_last else whole
+
+
+def _as_piece(shard: Tensor, cut: Cut) -> Tensor:
+    return shard if cut.even and not cut.channels_last else pad(cut.flatten(shard), cut.piece)
 
 
 def _unpack(pack: Tensor, cuts: list[Cut]) -> Sequence[Tensor]:

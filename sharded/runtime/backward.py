@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
-from sharded.runtime import gradients
+from sharded.runtime import gradients, plain
 from sharded.runtime.graph import Ticket
 from sharded.runtime.unit import Unit
 from sharded.schedule import BACKWARDS, Wish
@@ -60,6 +60,9 @@ class Backward:
     def in_progress(self) -> bool:
         """Whether autograd is running this code."""
         return torch_internals.current_graph_task() != -1 and not self.engine.delivering
+
+    def is_capturing(self) -> bool:
+        return self._captured is not None
 
     def join(self, ticket: Ticket | None = None) -> None:
         """Note that the running backward touches the library. Nested ones are part of the outermost."""
@@ -206,7 +209,7 @@ class Backward:
             if isinstance(tensor, ShardedParameter):
                 grads[position] = reduced.get(id(tensor))
             elif id(tensor) in ignored:
-                grads[position] = self.engine.average_if_any(grads[position], tensor, model)
+                grads[position] = plain.average_if_any(model, grads[position], tensor)
         return grads
 
 

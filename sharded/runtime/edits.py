@@ -10,7 +10,8 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
-from sharded.runtime.unit import Binding, Unit
+from sharded.runtime.binding import Binding
+from sharded.runtime.unit import Unit
 from sharded.schedule import Ballot
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from torch import Tensor
 from sharded import errors, torch_internals
 from sharded.comm import Fault, Grid, Late, Transfer, World
 from sharded.errors import DesyncError, ShardedError
-from sharded.runtime import edits, gradients, plain, replicas
+from sharded.runtime import closing, edits, gradients, plain
 from sharded.runtime.gradients import Ledger
 from sharded.runtime.options import DEFAULT_TIMEOUT
 from sharded.runtime.passes import Passes
@@ -36,7 +36,6 @@ from sharded.schedule import (
     Steps,
     Wish,
     merge,
-    name_ranks,
     partners,
     ranks_in,
 )
@@ -127,9 +126,9 @@ class Engine:
         if self.schedule.open is None:
             return []
         ledger = self.traffic.ledger
-        if ledger is not None:
-            self._finish_backward(ledger, failed)
         facts, self._facts = self._facts, {}
+        if ledger is not None:
+            facts |= {("failed",): self.schedule.me} if failed else closing.hand_in_the_rest(self, ledger)
         with self._guarded():
             tally = self._drive(self.schedule.close(facts, self._static))
             self.traffic.finish_reduces()
@@ -138,53 +137,12 @@ class Engine:
             edits.check_edits(tally, models, self.schedule.everyone)
         if ledger is None or failed:
             return []
-        if ("failed",) in tally:
-            raise DesyncError(
-                f"The backward raised on {name_ranks(ranks_in(tally['failed',]))}, so these gradients are incomplete. "
-                "See the error there. To go on, catch it on every rank and call zero_grad()."
-            )
         outer, self.delivering = self.delivering, True
         try:
             with torch.no_grad():
-                return self._deliver(ledger, tally, models)
+                return closing.deliver(ledger, tally, models)
         finally:
             self.delivering = outer
-
-    def _deliver(self, ledger: Ledger, tally: Ballot, models: dict[int, Model]) -> list[tuple[ShardedParameter, Shard]]:
-        replicated = [model for _, model in sorted(models.items()) if len(model.placement.grid.replicas) > 1]
-        putting_off = [model for model in replicated if ("put off", model.id) in tally]
-        for model in replicated:
-            got, owed = tally.get(("got", model.id), 0), tally.get(("owed", model.id), 0)
-            if got or owed:
-                replicas.average(model, ledger.aside.get(model, {}), got, owed, model not in putting_off)
-        if ledger.capturing:
-            return list(ledger.results(tally))
-        for number in sorted(statement[1] for statement in tally if statement[0] == "ignored"):
-            plain.average_ignored(models[number], tally["ignored", number])
-        ledger.deliver(tally)
-        for model in putting_off:
-            replicas.mark_put_off(model, tally.get(("got", model.id), 0))
-        return []
-
-    def _finish_backward(self, ledger: Ledger, failed: bool) -> None:
-        """Hand in what earlier backwards left unreduced, and note the facts for the closing meeting."""
-        if failed:
-            self.note(("failed",))
-        for model in [] if failed or ledger.capturing else sorted(self.models.values(), key=lambda model: model.id):
-            if not model.syncing:
-                continue
-            for unit in gradients.units_with_unreduced(model):
-                due = [at for at, p in enumerate(unit.params) if p.requires_grad or unit.members[at] in model.unreduced]
-                self.reduce(model, unit, dict.fromkeys(due))
-            bits = sum(1 << i for i, p in enumerate(model.ignored) if model.unaveraged >> i & 1 and p.grad is not None)
-            model.unaveraged = 0
-            if not model.syncing_replicas:
-                self.note(("put off", model.id))
-            if owed := replicas.put_off_bits(model):
-                self._facts["owed", model.id] = owed
-            if bits:
-                self._facts["ignored", model.id] = bits
-        self._facts.update(ledger.facts())
 
     # Things that ranks do between passes
 
@@ -246,13 +204,6 @@ class Engine:
         with contextlib.suppress(DesyncError):
             self.close()
             self._run(self.schedule.wait_for(Wish("announce", (key, failure))))
-
-    def average_if_any(self, grad: Tensor | None, like: Tensor, model: Model) -> Tensor | None:
-        if not any(self.exchange(grad is not None)):
-            return None
-        total = torch.zeros_like(like) if grad is None else grad.clone()
-        plain.average(self, model.placement.device, [total])
-        return total
 
     def host_group(self, name: str) -> Any:
         return self.world.host_group(name, self.timeout)
@@ -371,4 +322,4 @@ class Engine:
 
 
 def _is_ranks(statement: tuple[Any, ...]) -> bool:
-    return statement[0] not in ("used", "got", "owed", "ignored")
+    return statement[0] not in ("used", *closing.ABOUT_PARAMETERS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # For loops that have turned `__torch_function__` off.
 requires_grad: Callable[[Tensor], bool] = torch_internals.TensorBase.requires_grad.__get__
-grad_of: Callable[[Tensor], Any] = torch_internals.TensorBase.grad.__get__
 # In the place of a gradient's unreduced sum: its rows are reduced, but not yet averaged among the replicas.
 PUT_OFF = torch.zeros((), device="meta")
 # Models with an ignored parameter whose gradient may be this rank's own. Nothing on the parameter leads to them.
@@ -48,7 +47,10 @@ def _stray_gradient(reference: weakref.ref[Model], index: int, grad: Tensor | No
     if grad is None or (model := reference()) is None:
         return None
     model.engine.passes.backward.receive_stray(model, index, grad)
-    return zeros_like(model.params[index])
+    param = model.params[index]
+    if param.grad is None and not model.engine.passes.backward.is_capturing():
+        param.grad = zeros_like(param)  # Autograd is about to add to it.
+    return zeros_like(param)
 
 
 @torch_internals.left_alone
@@ -107,22 +109,17 @@ class Ledger:
     def add(self, model: Model, indices: Sequence[int], reduced: Sequence[Tensor]) -> None:
         aside = self.aside.setdefault(model, {})
         replicated = len(model.placement.grid.replicas) > 1
-        with torch_internals.without_torch_function():
-            for index, rows in zip(indices, reduced, strict=True):
-                param = model.params[index]
-                grad = grad_of(param)
-                # Replicas still have to sum these, which they do on the device and in the reduce's type.
-                if not replicated and (rows.dtype != param.local.dtype or rows.device != param.local.device):
-                    rows = rows.to(param.local.device, param.local.dtype)
-                if index in aside:
-                    aside[index].add_(rows)
-                elif grad is None or replicated or self.capturing or any(param.gradient_hooks):
-                    aside[index] = rows
-                else:
-                    grad.local.add_(rows)
-
-    def facts(self) -> Ballot:
-        return {("got", model): bits for model, bits in self.got.items()}
+        for index, rows in zip(indices, reduced, strict=True):
+            param = model.params[index]
+            # Replicas still have to sum these, which they do on the device and in the reduce's type.
+            if not replicated and (rows.dtype != param.dtype or rows.device != param.device):
+                rows = rows.to(param.device, param.dtype)
+            if index in aside:
+                aside[index].add_(rows)
+            elif param.gradient is None or replicated or self.capturing or any(param.gradient_hooks):
+                aside[index] = rows
+            else:
+                param.gradient.local.add_(rows)
 
     def results(self, tally: Ballot) -> Iterator[tuple[ShardedParameter, Shard]]:
         """Each parameter that some rank had a gradient for, with what is yet to be added to it, after its hooks."""

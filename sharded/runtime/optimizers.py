@@ -54,11 +54,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         model.forget_wholes()
     if not shards and optimizer not in _FITTED:
         return
-    if optimizer not in _FITTED:
-        optimizer.register_load_state_dict_post_hook(fit_state)
     if _FITTED.get(optimizer) != len(shards):
         _FITTED[optimizer] = len(shards)
-        fit_state(optimizer)
+        _fit_state(optimizer)
 
 
 def _require_reduced(model: Model, params: list[Tensor]) -> None:
@@ -76,16 +74,20 @@ def _require_reduced(model: Model, params: list[Tensor]) -> None:
             )
 
 
-def fit_state(optimizer: Optimizer) -> None:
-    """Cut state that was made or loaded whole, and gather state whose parameter is whole again."""
+def _fit_state(optimizer: Optimizer) -> None:
+    """Cut state that was made before wrapping, and gather state whose parameter is whole again."""
     for param in (param for group in optimizer.param_groups for param in group["params"]):
         state = optimizer.state.get(param, {})
         for key, value in state.items():
-            if isinstance(param, Shard):
-                if type(value) is Tensor and value.dim() and value.shape == param.shape:
-                    state[key] = param.as_shard(value)
-            elif isinstance(value, Shard):
-                state[key] = value.full_tensor()
+            whole_again = isinstance(value, Shard) and not isinstance(param, Shard)
+            state[key] = value.full_tensor() if whole_again else _cut_like(param, value)
 
 
+def _cut_like(param: Tensor, value: Any) -> Any:
+    if isinstance(param, Shard) and type(value) is Tensor and value.dim() and value.shape == param.shape:
+        return param.as_shard(value)
+    return value
+
+
+torch_internals.when_loading_optimizer_state(_cut_like)
 register_optimizer_step_pre_hook(_before_step)

@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,9 @@ from sharded import torch_internals
 from sharded.errors import ShardedError
 from sharded.runtime import edits, graph, saved
 from sharded.runtime.backward import Backward
+from sharded.runtime.binding import Binding
 from sharded.runtime.graph import Ticket
-from sharded.runtime.unit import Binding, Source, Unit, Whole, mark_source
+from sharded.runtime.unit import Source, Unit, Whole, mark_source
 from sharded.schedule import Entry, Wish
 
 if TYPE_CHECKING:
@@ -46,12 +47,21 @@ class Frame:
     contexts: list[Any] = field(default_factory=list)
 
 
+class Kind(NamedTuple):
+    """Forwards of one kind share a plan."""
+
+    verb: str
+    name: str  # Of the module that is called.
+    differentiable: bool
+    buffers: bool  # Whether they are broadcast first.
+
+
 @dataclass
 class Forward:
     """An outermost call."""
 
     model: Model
-    kind: tuple[str, str, bool, bool]  # The verb, the module's name, whether autograd is on, and if buffers are sent.
+    kind: Kind
     ticket: Ticket
     segments: int = 0  # Passes opened for it. There are several if it holds a backward or a write.
     latest: tuple[int, Whole] | None = None
@@ -100,7 +110,7 @@ class Passes:
             binding = self._bind(model, unit)
             binding.frames += 1
             frame.units.append(unit)
-            _install(unit, binding)
+            binding.install()
 
     def leave(self, module: nn.Module) -> None:
         frames = self.frames
@@ -133,7 +143,7 @@ class Passes:
         buffers = buffers and self.engine.size > 1
         model.buffers_due = differentiable or (model.buffers_due and bool(name))
         verb = "forward" if differentiable and module.training else "evaluate"
-        self.forward = Forward(model, (verb, name, differentiable, buffers), Ticket(model, name))
+        self.forward = Forward(model, Kind(verb, name, differentiable, buffers), Ticket(model, name))
         self.backward.tickets.add(self.forward.ticket)
         if buffers:
             self._open(model)
@@ -238,25 +248,17 @@ class Passes:
             self.forward.segments += 1
 
     def _bind(self, model: Model, unit: Unit) -> Binding:
-        before, differentiable = unit.binding, torch.is_grad_enabled()
-        if before is not None and (before.differentiable or not differentiable):
+        before, forward = unit.binding, self.forward
+        if before is not None and (before.differentiable or not torch.is_grad_enabled()):
             return before
         if self.backward.in_progress():
             self.backward.join()
-        whole, forward = self.whole(model, unit), self.forward
-        tensors, node = dict(enumerate(whole.tensors)), None
-        if differentiable:
-            node = graph.connect(model, unit, tensors, False, forward.ticket if forward else None)
-        for at, param in enumerate(unit.params):
-            if attributes := param.user_attributes():
-                vars(tensors[at]).update(attributes)
-        if forward is not None and forward.kind[2]:
-            self._keep_for_backward(forward, model, id(unit if node is None else node), whole)
+        binding = Binding(model, unit, self.whole(model, unit), forward.ticket if forward else None)
+        if forward is not None and forward.kind.differentiable:
+            self._keep_for_backward(forward, model, binding.key, binding.whole)
         self._unbind(unit)
-        plain = list(tensors.values())
-        used = list(map(model.as_used, unit.members, plain)) if model.blueprint.parallel else plain
-        unit.binding = Binding(model, whole, plain, used, differentiable, before.frames if before else 0)
-        return unit.binding
+        binding.frames, unit.binding = before.frames if before else 0, binding
+        return binding
 
     def _keep_for_backward(self, forward: Forward, model: Model, key: int, whole: Whole) -> None:
         budget = model.options.memory_budget
@@ -280,7 +282,7 @@ class Passes:
     def _unbind(self, unit: Unit) -> None:
         binding, unit.binding = unit.binding, None
         if binding is not None:
-            _uninstall(unit, binding)
+            binding.uninstall()
             edits.write_back(unit, binding)
 
     def release(self, unit: Unit) -> None:
@@ -303,25 +305,3 @@ class Passes:
         """Before a write. Running calls gather again when they next look a weight up."""
         for unit in model.units:
             self._unbind(unit)
-
-
-def _install(unit: Unit, binding: Binding) -> None:
-    """Make the wholes plain attributes, which are found without the parameter table and can be compiled."""
-    # Without autograd each lookup goes through the table, which would notice `torch.enable_grad()`.
-    if binding.installed or not (binding.differentiable or unit.rnns or torch_internals.compile_in_use()):
-        return
-    binding.installed = True
-    for reference, name, at in unit.places:
-        if (module := reference()) is not None:
-            vars(module)[name] = binding.tensors[at]
-    for rnn in unit.rnns:
-        torch_internals.refresh_rnn_weights(rnn(), vars(rnn()))
-
-
-def _uninstall(unit: Unit, binding: Binding) -> None:
-    if binding.installed:
-        for reference, name, _ in unit.places:
-            if (module := reference()) is not None:
-                vars(module).pop(name, None)
-    for rnn in unit.rnns:
-        torch_internals.refresh_rnn_weights(rnn(), torch_internals.parameter_table(rnn()))

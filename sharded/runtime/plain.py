@@ -86,3 +86,12 @@ def average_ignored(model: Model, bits: int) -> None:
         if param.grad is None:
             param.grad = torch.zeros_like(param)
     average(model.engine, model.placement.device, [param.grad for param in params if param.grad is not None])
+
+
+def average_if_any(model: Model, grad: Tensor | None, param: Tensor) -> Tensor | None:
+    """The average of each rank's own gradient for an ignored parameter, or None if no rank has one."""
+    if not any(model.engine.exchange(grad is not None)):
+        return None
+    total = torch.zeros_like(param) if grad is None else grad.clone()
+    average(model.engine, model.placement.device, [total])
+    return total

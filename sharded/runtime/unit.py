@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from sharded.schedule import Entry
 from sharded.tensor import ShardedParameter
 
 if TYPE_CHECKING:
+    from sharded.runtime.binding import Binding
     from sharded.runtime.model import Model
 
 
@@ -88,16 +88,3 @@ class Whole:
 
 def _shares_memory(one: Tensor, other: Tensor) -> bool:
     return one.untyped_storage() is other.untyped_storage()
-
-
-@dataclass
-class Binding:
-    """What a unit's parameters resolve to while it runs."""
-
-    model: Model
-    whole: Whole
-    plain: list[Tensor]  # The wholes, connected to the graph.
-    tensors: list[Tensor]  # The same, as `DTensor`s where the parameters were.
-    differentiable: bool
-    frames: int = 0  # Running calls that hold it. With none, it was made for a read from outside the unit.
-    installed: bool = False

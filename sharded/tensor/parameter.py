@@ -6,6 +6,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from sharded.tensor.placement import Cell, Spec
 from sharded.tensor.shard import ActsAsWhole, Shard
 from sharded.torch_internals import TensorBase, without_torch_function
 
-_OWN_ATTRIBUTES = frozenset({"local", "spec", "cell", "gradient_hooks"})
+_OWN_ATTRIBUTES = frozenset({"local", "spec", "cell", "gradient", "gradient_hooks"})
 
 # Functions that do not compute with a parameter's values, and so are given the shard itself.
 _NO_VALUES = frozenset(
@@ -53,30 +54,31 @@ def _native(name: str) -> Any:
     return property(get, set)
 
 
-_GRAD = _native("grad")
-
-
 class ShardedParameter(Shard, nn.Parameter):
     """A shard that is gathered wherever it is used in a computation: differentiably, or while its model runs."""
 
+    gradient: Shard | None  # `.grad`, where reading it costs least.
     # The reducer runs these on the averaged gradient: (before it is added to `.grad`, after).
     gradient_hooks: tuple[OrderedDict[int, Any], OrderedDict[int, Any]]
 
     def __new__(cls, local: Tensor, spec: Spec, requires_grad: bool = True) -> ShardedParameter:
         self = torch_internals.make_wrapper(cls, spec.shape, spec.strides, local, requires_grad=requires_grad)
         self.local, self.spec, self.cell = local, spec, Cell()
-        self.gradient_hooks = OrderedDict(), OrderedDict()
+        self.gradient, self.gradient_hooks = None, (OrderedDict(), OrderedDict())
         return self
 
     requires_grad = _native("requires_grad")
     shape = _native("shape")
-    dtype = property(lambda self: self.local.dtype)
-    device = property(lambda self: self.local.device)
+    dtype = property(attrgetter("local.dtype"))
+    device = property(attrgetter("local.device"))
 
     def _set_grad(self, value: Tensor | None) -> None:
-        _GRAD.fset(self, None if value is None else self.as_shard(value))
+        shard = None if value is None else self.as_shard(value)
+        with without_torch_function():
+            TensorBase.grad.__set__(self, shard)
+        self.gradient = shard
 
-    grad = property(_GRAD.fget, _set_grad, lambda self: self._set_grad(None))
+    grad = property(attrgetter("gradient"), _set_grad, lambda self: self._set_grad(None))
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         return self._register(self.gradient_hooks[0], hook)
@@ -113,6 +115,8 @@ class ShardedParameter(Shard, nn.Parameter):
     @classmethod
     @torch_internals.left_alone
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.is_complex and args:  # Optimizers ask this of every parameter at every step.
+            return args[0].local.is_complex()
         kwargs = kwargs or {}
         used = _arguments_used(func)
         with without_torch_function():

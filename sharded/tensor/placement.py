@@ -140,11 +140,13 @@ class Spec:
     def recut(self, cut: Cut) -> Spec:
         return self if cut == self.cut or self.part else Spec(self.placement, cut, self.traits)
 
-    def is_first_copy(self) -> bool:
-        """Whether this rank's rows count in a total. Scalars, and what tensor parallelism left whole, are repeated."""
+    @cached_property
+    def is_counted(self) -> bool:
+        """Whether this rank adds to a total. Only the first copy of a scalar, or of what has no parts, does."""
         placement = self.placement
         first_part = self.part is not None or placement.holders[0] == placement.grid.copy[0]
-        return first_part and (bool(self.shape) or not placement.rank)
+        has_elements = 0 not in self.cut.local_shape(placement.rank)
+        return first_part and has_elements and (bool(self.shape) or not placement.rank)
 
     def offsets(self) -> list[int]:
         """Where this rank's rows begin in the whole."""

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from sharded.schedule import OPTIONAL
-from sharded.tensor.shard import ActsAsWhole, Shard, announce_write
+from sharded.tensor.shard import ActsAsWhole, Shard, announce_write, require_all_reduced
 from sharded.tensor.view import ShardView
 
 if TYPE_CHECKING:
     from sharded.tensor.rules import Operator
+
+_GROUP = attrgetter("spec.placement", "local.device", "local.dtype")
 
 
 def _argument(args: Any, kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -24,8 +27,7 @@ def _argument(args: Any, kwargs: dict[str, Any], position: int, name: str, defau
 def _agree(verb: str, shards: Sequence[Shard]) -> bool:
     """Wait until all ranks ask for this. False if the shards are parameters and they do not: those can be gathered."""
     spec = shards[0].spec
-    for shard in shards:
-        shard.require_reduced(verb)
+    require_all_reduced(shards, verb)
     what = f"shards of {spec.name}" + (f" and {len(shards) - 1} more, to {shards[-1].spec.name}" if shards[1:] else "")
     if all(shard.cell.owner is not None for shard in shards):
         verb, what = OPTIONAL, f"{verb} of {what}"
@@ -39,28 +41,25 @@ def _from_all(part: Tensor, shard: Shard) -> Tensor:
 
 def _counted(shard: Shard) -> Tensor:
     """The rows that this rank answers for."""
-    return shard.local if shard.spec.is_first_copy() else shard.local[None][:0]
+    return shard.local if shard.spec.is_counted else shard.local[None][:0]
 
 
 def _norms(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> Any:
     if not _agree(f"a {order}-norm", shards):
         return NotImplemented
-    rows = [_counted(shard) for shard in shards]
-    types = [(dtype or one.dtype).to_real() for one in rows]
-    filled = [one for one in rows if one.numel()]
+    first = shards[0].local
+    result = (dtype or first.dtype).to_real()
     # A part in half precision would be rounded twice.
-    widen = dtype or (torch.float32 if set(types) <= {torch.float16, torch.bfloat16} else None)
-    found = iter(torch.ops.aten._foreach_norm(filled, order, widen) if filled else ())
-    nothing = math.inf if order < 0 else 0.0
-    parts = [
-        next(found) if one.numel() else one.new_full((), nothing, dtype=widen.to_real() if widen else kind)
-        for one, kind in zip(rows, types, strict=True)
-    ]
+    working = dtype or (torch.float32 if result.itemsize < 4 else None)
+    counted = [shard.local for shard in shards if shard.spec.is_counted]
+    parts = torch.ops.aten._foreach_norm(counted, order, working) if counted else ()
+    if len(counted) < len(shards):
+        nothing = first.new_full((), math.inf if order < 0 else 0.0, dtype=(working or result).to_real())
+        found = iter(parts)
+        parts = tuple(next(found) if shard.spec.is_counted else nothing for shard in shards)
     stacked = _from_all(torch.stack(parts), shards[0])
     totals = stacked.sum(0) if order == 0 else torch.linalg.vector_norm(stacked, order, dim=0)
-    if len(set(types)) == 1:
-        return list(totals.to(types[0]).unbind())
-    return [total.to(kind) for total, kind in zip(totals, types, strict=True)]
+    return list(totals.to(result).unbind())
 
 
 def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -69,7 +68,7 @@ def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     groups: dict[Any, list[int]] = {}
     for index, tensor in enumerate(args[0]):
         if isinstance(tensor, Shard):
-            groups.setdefault((tensor.spec.placement, tensor.local.device), []).append(index)
+            groups.setdefault(_GROUP(tensor), []).append(index)
         else:
             results[index] = torch.linalg.vector_norm(tensor, order, dtype=dtype)
     for indices in groups.values():
@@ -122,8 +121,7 @@ def _overflow_check(operator: Operator, args: Any, kwargs: dict[str, Any]) -> An
         return NotImplemented
     shards = [grad for grad in grads if isinstance(grad, Shard)]
     announce_write(shards)
-    for shard in shards:
-        shard.require_reduced("GradScaler")
+    require_all_reduced(shards, "GradScaler")
     operator.func([grad.local if isinstance(grad, Shard) else grad for grad in grads], found, scale)
     for shard in {shard.spec.placement: shard for shard in shards}.values():
         shard.spec.placement.referee.together("GradScaler's check for overflow", static=shard.spec.static)

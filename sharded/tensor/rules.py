@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from sharded import torch_internals
 from sharded.errors import ShardedError
 from sharded.layout import Cut
 from sharded.tensor import reductions
-from sharded.tensor.shard import ActsAsWhole, Shard, announce_write
+from sharded.tensor.shard import ActsAsWhole, Shard, announce_write, require_all_reduced
 from sharded.tensor.view import ShardView, view_of
 
 Rule = Callable[["Operator", Any, dict[str, Any]], Any]
@@ -33,6 +34,7 @@ _LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _SHAPE_ONLY = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like"}
 # These replace every element of their first argument.
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_zero_", "_foreach_copy_"}
+_LOCAL, _KIND = attrgetter("local"), attrgetter("spec.kind")
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,10 @@ def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if not shards or not all(isinstance(target, Shard) for target in targets):
         return NotImplemented
     lead = shards[0] if targets else max(shards, key=lambda shard: len(shard.spec.shape))
+    if not targets and any(shard.cell.owner for shard in shards):
+        # Even a scalar may be one rank's own, as a loss is. A parameter can be gathered for it by that rank alone.
+        if any(isinstance(value, Tensor) and not isinstance(value, Shard) for value in (*args, *kwargs.values())):
+            return NotImplemented
     local_args = [_rows(value, lead, bool(targets)) for value in args]
     local_kwargs = {key: _rows(value, lead, bool(targets)) for key, value in kwargs.items()}
     if any(value is NotImplemented for value in (*local_args, *local_kwargs.values())):
@@ -190,9 +196,8 @@ def _prepare(operator: Operator, shards: list[Shard], targets: list[Shard]) -> N
     if operator.name in _OVERWRITES:
         for target in targets:
             target.cell.unreduced = None
-    for shard in shards:
-        if shard.cell.unreduced is not None and operator.name != "_to_copy":
-            shard.require_reduced(operator.name)
+    if operator.name != "_to_copy":
+        require_all_reduced(shards, operator.name)
     # Fused optimizers do not count as edits on a plain tensor either.
     announce_write(targets, tracked=not operator.name.startswith("_fused_"))
 
@@ -206,17 +211,16 @@ def _lists(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     kinds = _kinds(leads)
     local_args, shards = list(args), []
     for at, tensors in lists.items():
-        found = kinds if tensors is leads else _kinds(tensors)
-        if found == kinds and None not in found:
-            local_args[at] = [tensor.local for tensor in tensors]
+        if kinds is not None and (tensors is leads or _kinds(tensors) == kinds):
+            local_args[at] = list(map(_LOCAL, tensors))
             shards += tensors
-        elif any(found) or any(tensor.dim() or isinstance(tensor, ShardView) for tensor in tensors):
+        elif set(map(type, tensors)) != {Tensor} or any(map(Tensor.dim, tensors)):
             return _one_by_one(operator, args, kwargs, len(leads))
     if not shards:
         return _one_by_one(operator, args, kwargs, len(leads))
-    targets = [
-        tensor for at, _ in operator.written if at in lists and local_args[at] is not args[at] for tensor in args[at]
-    ]
+    targets = []
+    for at, _ in operator.written:
+        targets += args[at] if at in lists and local_args[at] is not args[at] else ()
     _prepare(operator, shards, targets)
     result = operator.func(*local_args, **kwargs)
     return None if result is None else [Shard(local, lead.spec) for local, lead in zip(result, leads, strict=True)]
@@ -226,8 +230,12 @@ def _holds_tensors(values: list[Any]) -> bool:
     return bool(values) and isinstance(values[0], Tensor)
 
 
-def _kinds(tensors: list[Any]) -> list[object]:
-    return [tensor.spec.kind if isinstance(tensor, Shard) else None for tensor in tensors]
+def _kinds(tensors: list[Any]) -> list[object] | None:
+    """How each tensor is cut, if all are shards."""
+    try:
+        return list(map(_KIND, tensors))
+    except AttributeError:
+        return None
 
 
 def _one_by_one(operator: Operator, args: Any, kwargs: dict[str, Any], length: int) -> Any:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -14,6 +17,8 @@ from sharded.layout import Cut
 from sharded.tensor.placement import Cell, Owner, Placement, Spec
 
 S = TypeVar("S", bound="Shard")
+# An optimizer hands over hundreds of shards at a time, so loops over them are left to C.
+_OWNER, _UNREDUCED = attrgetter("cell.owner"), attrgetter("cell.unreduced")
 
 
 class ActsAsWhole(Tensor):
@@ -184,14 +189,18 @@ class Shard(ActsAsWhole):
 
 def announce_write(shards: Iterable[Shard], tracked: bool = True) -> None:
     """Tell the models that own any of `shards` that their rows are about to change. Every rank must do so alike."""
-    counts: dict[Owner, int] = {}
-    for shard in shards:
-        cell = shard.cell
-        if cell.owner is not None and (owner := cell.owner()) is not None:
-            counts[owner] = counts.get(owner, 0) + 1
-            cell.version += tracked and shard.tracked
-    for owner, count in counts.items():
-        owner.before_write(count)
+    owned = list(filter(_OWNER, shards))
+    for shard in owned if tracked else ():
+        shard.cell.version += shard.tracked
+    for reference, count in Counter(map(_OWNER, owned)).items():
+        if (owner := reference()) is not None:
+            owner.before_write(count)
+
+
+def require_all_reduced(shards: Sequence[Shard], use: str) -> None:
+    if any(map(is_not, map(_UNREDUCED, shards), repeat(None))):
+        for shard in shards:
+            shard.require_reduced(use)
 
 
 torch_internals.allow_foreach(Shard)

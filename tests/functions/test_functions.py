@@ -75,8 +75,8 @@ def test_an_unwrapped_model_is_plain_and_goes_on_training(ranks):
         for step in range(4):
             model(data).sin().sum().backward()
             if step == 1 and not ctx.plain:
-                assert (model := sharded.unwrap(model)) is module
-                module[0].bias.register_hook(ctx.records.append).remove()
+                model = sharded.unwrap(model)
+                assert model is module
             optimizer.step()
         assert all(type(param) is nn.Parameter for param in module.parameters())
         assert vars(module[1].weight) == {"note": "kept"}

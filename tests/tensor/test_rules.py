@@ -174,3 +174,25 @@ def test_the_state_dict_of_one_rank_is_refused_by_every_other_rank_and_job(ranks
 
     saved = ranks.run(save)
     ranks.run(load, [*saved, saved[0]], world=world)
+
+
+def test_a_parameter_times_a_scalar_of_one_rank_is_that_ranks_own_whole(ranks):
+    def program():
+        weight, own = sharded.ShardedModule(linear().requires_grad_(False)).weight, torch.tensor(dist.get_rank() + 1.0)
+        torch.testing.assert_close((weight * own).sum(), (linear().weight * own).sum())
+
+    ranks.run(program)
+
+
+def test_loading_whole_optimizer_state_cuts_it_at_once(ranks):
+    def program():
+        plain, model = linear(), sharded.ShardedModule(linear())
+        plain(ramp(4)).sum().backward()
+        theirs, ours = torch.optim.AdamW(plain.parameters()), torch.optim.AdamW(model.parameters())
+        theirs.step()
+        ours.load_state_dict(theirs.state_dict())
+        rows = model.weight.rows
+        expected = theirs.state[plain.weight]["exp_avg"][rows.start : rows.stop]
+        torch.testing.assert_close(ours.state[model.weight]["exp_avg"].to_local(), expected)
+
+    ranks.run(program)
