@@ -38,6 +38,8 @@ def make_request(
     layouts = find_units(module, list(params.values()), chosen)
     types = _compute_types(module, params, param_dtype)
     inputs = {name: kind or params[name].dtype for name, kind in types.items()} if options.cast_inputs else {}
+    if inputs:
+        inputs |= _unquantized(module, ignored)
     request = Request(module, options, params, ignored, layouts, [types.get(name) for name in params], inputs)
     _require_room(request)
     request.blank = blanks.names_on_meta(module)
@@ -57,6 +59,16 @@ def _compute_types(module: nn.Module, params: dict[str, nn.Parameter], param_dty
         require_float("param_dtype", kind)
         if param.is_floating_point() and id(param) not in exempt:
             types[name] = kind
+    return types
+
+
+def _unquantized(module: nn.Module, ignored: dict[str, nn.Parameter]) -> dict[str, torch.dtype]:
+    """The types of ignored parameters in ordinary layers, which need inputs to match. A quantized layer takes any."""
+    types = {}
+    for name, param in ignored.items():
+        layer = module.get_submodule(name.rpartition(".")[0])
+        if all(one.is_floating_point() and one.element_size() > 1 for one in layer.parameters(recurse=False)):
+            types[name] = param.dtype
     return types
 
 

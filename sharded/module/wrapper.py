@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded import runtime
+from sharded import runtime, torch_internals
 from sharded.errors import ShardedError
 from sharded.layout import Selector
 from sharded.module import arguments, filling
@@ -82,8 +82,9 @@ class ShardedModule(nn.Module):
         request = arguments.make_request(module, options, units, ignore, param_dtype)
         recomputed = arguments.modules_to_recompute(request, recompute)
         sources = filling.sources_of(init, request)
-        state = runtime.wrap(request, arguments.find_placement(request, process_group, mesh, device))
-        filling.fill(state, request, sources)
+        with torch_internals.without_fake_tensors():  # A mesh keeps its ranks in a tensor.
+            placement = arguments.find_placement(request, process_group, mesh, device)
+        filling.fill(runtime.wrap(request, placement), request, sources)
         for inner in recomputed:
             turn_on_recomputation(inner)
         super().__init__()

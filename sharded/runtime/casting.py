@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from sharded import torch_internals
 
@@ -56,10 +57,16 @@ class CastInputs:
 def cast_inputs(root: nn.Module, types: Mapping[int, torch.dtype]) -> None:
     """Cast at the root, and at each layer, whose type may differ from its neighbour's. `types` is by parameter id."""
     for module in root.modules():
-        if module is root or next(module.children(), None) is None:
+        if module is root or _is_layer(module):
             sizes = Counter[torch.dtype]()
             for param in module.parameters():
                 if id(param) in types:
                     sizes[types[id(param)]] += param.numel()
             if sizes:
                 torch_internals.add_input_hook(module, CastInputs(sizes.most_common(1)[0][0]))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether it computes with its weights itself. Two kinds do although they have children."""
+    childless = next(module.children(), None) is None
+    return childless or isinstance(module, nn.MultiheadAttention) or parametrize.is_parametrized(module)

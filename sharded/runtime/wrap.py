@@ -74,7 +74,7 @@ def wrap(request: Request, placement: Placement) -> Model:
     for number, layout in enumerate(request.layouts):
         table: Any = attach.table_of(module.get_submodule(layout.anchor))
         table.units += (number,)
-    by_name = dict(zip(request.params, params, strict=True))
+    by_name = dict(zip(request.params, params, strict=True)) | request.ignored
     casting.cast_inputs(module, {id(by_name[name]): kind for name, kind in request.input_types.items()})
     for unit in model.units:
         for rnn in unit.rnns:

@@ -1,0 +1,164 @@
+"""Rank zero of a job, whose tensors have no memory and whose peers do not exist."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import sharded
+from sharded import torch_internals
+from sharded.comm import Exchange, Transfer
+from sharded.planning.timeline import Timeline
+from sharded.planning.workloads import Workload
+from sharded.runtime import model_of
+
+MAX_WORLD_SIZE = 2**16
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw-fused": functools.partial(torch.optim.AdamW, fused=True),
+    "adamw-foreach": functools.partial(torch.optim.AdamW, foreach=True),
+    "adamw-loop": functools.partial(torch.optim.AdamW, foreach=False),
+    "sgd": functools.partial(torch.optim.SGD, foreach=False),
+    "sgd-momentum": functools.partial(torch.optim.SGD, foreach=False, momentum=0.9),
+}
+
+
+@dataclass
+class Job:
+    workload: Workload
+    world_size: int
+    replicas: int = 1
+    optimizer: str = "adamw-fused"
+    micro_batches: int = 1
+    no_sync: bool = False  # Reduce only after the last micro-batch.
+    options: dict[str, Any] = field(default_factory=dict)  # For `ShardedModule`.
+
+    def __post_init__(self) -> None:
+        if self.world_size > MAX_WORLD_SIZE:
+            raise ValueError(f"A world of {self.world_size} is too large to plan. Pass at most {MAX_WORLD_SIZE}.")
+        if self.world_size % self.replicas:
+            raise ValueError(f"{self.world_size} ranks do not split into {self.replicas} replicas. Pass a divisor.")
+
+
+@dataclass
+class Forecast:
+    """Of a step after the first, which has no plan to prefetch by and no optimizer state yet."""
+
+    parameters: int
+    units: int
+    device: list[tuple[str, dict[str, int]]]  # The phase, and the bytes of each kind, at each change.
+    host: list[tuple[str, dict[str, int]]]  # The same for what is offloaded.
+    moved: dict[str, int]  # Bytes that a rank receives. It sends as many.
+
+
+def simulate(job: Job) -> Forecast:
+    """Run two steps. The workload's module is used up."""
+    with _fake_world(job.world_size):
+        options = dict(job.options)
+        if job.replicas > 1:
+            shape = job.replicas, job.world_size // job.replicas
+            options["mesh"] = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+        with torch_internals.fake_tensors():
+            module = job.workload.module
+            init = _pretend_to_fill if any(param.is_meta for param in module.parameters()) else None
+            model = sharded.ShardedModule(module, device="cpu", init=init, **options)
+            try:
+                return _measure(job, model)
+            except torch_internals.NEEDS_VALUES as error:
+                raise ValueError(
+                    f"The model's forward depends on the values of a tensor ({error}), and a plan has only shapes. "
+                    "Plan a variant without that branch, from a package.module:factory."
+                ) from error
+            except (RuntimeError, TypeError) as error:
+                raise ValueError(
+                    f"The model does not run on these inputs: {error}\nCheck --seq-len, or give the shapes with --input."
+                ) from error
+
+
+@contextlib.contextmanager
+def _fake_world(size: int) -> Iterator[None]:
+    if dist.is_initialized():
+        raise ValueError("A plan makes a process group of its own. Run it outside the training job.")
+    torch_internals.init_fake_group(size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _pretend_to_fill(module: nn.Module) -> None:
+    for value in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
+        if isinstance(value, Tensor):
+            value.zero_()
+
+
+def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
+    trained = [param for param in model.parameters() if param.requires_grad]
+    if not trained:
+        raise ValueError("The model has no parameter to train. Leave some unfrozen.")
+    optimizer = OPTIMIZERS[job.optimizer](trained)
+    _step(job, model, optimizer, Timeline())
+
+    timeline, offload, before = Timeline(), job.options.get("offload", False), sharded.stats(model)
+    timeline.label(model.buffers(), "weights")
+    for param in model.parameters():
+        on_host = offload and isinstance(param, sharded.Shard)
+        timeline.label([param], "weights", on_host)
+        timeline.label(optimizer.state.get(param, {}).values(), "optimizer", on_host)
+    state = model_of(model)
+    assert state is not None
+    _label_traffic(state.placement.exchange, timeline)
+    with timeline:
+        _step(job, model, optimizer, timeline)
+
+    after, holders = sharded.stats(model), job.world_size // job.replicas
+    gathered, reduced = after.bytes_gathered - before.bytes_gathered, after.bytes_reduced - before.bytes_reduced
+    moved = {"gathers": gathered * (holders - 1) // holders, "reduces": reduced * (holders - 1) // holders}
+    if job.replicas > 1:  # A ring all-reduce of the rank's rows.
+        moved["replicas"] = 2 * (job.replicas - 1) * reduced // job.world_size
+    if offload:
+        moved["host copies"] = (gathered + reduced) // holders
+    count, units = sum(param.numel() for param in model.parameters()), len(sharded.summary(model).units)
+    return Forecast(count, units, timeline.samples(), timeline.samples(on_host=True) if offload else [], moved)
+
+
+def _step(job: Job, model: sharded.ShardedModule, optimizer: torch.optim.Optimizer, timeline: Timeline) -> None:
+    offload = job.options.get("offload", False)
+    for left in reversed(range(job.micro_batches)):
+        with model.no_sync() if job.no_sync and left else contextlib.nullcontext():
+            timeline.mark("forward")
+            loss = job.workload.loss(model)
+            timeline.mark("backward")
+            loss.backward()  # type: ignore[no-untyped-call]
+            del loss
+        for param in model.parameters():
+            timeline.label([param.grad], "gradients", offload and isinstance(param, sharded.Shard))
+            if isinstance(param.grad, sharded.Shard):
+                timeline.label([param.grad.cell.unreduced], "gradients")
+    timeline.mark("optimizer")
+    with timeline.allocating("optimizer", offload):
+        optimizer.step()
+    optimizer.zero_grad()
+
+
+def _label_traffic(exchange: Exchange, timeline: Timeline) -> None:
+    """What a gather allocates is gathered weights. What a reduce takes or allocates is gradients."""
+
+    def labelled(start: Callable[..., Transfer], kind: str) -> Callable[..., Transfer]:
+        def run(tensors: Any, items: Any) -> Transfer:
+            timeline.label(tensors if kind == "gradients" else (), kind)
+            with timeline.allocating(kind):
+                transfer = start(tensors, items)
+            transfer.finish = timeline.allocating(kind)(transfer.finish)
+            return transfer
+
+        return run
+
+    vars(exchange).update(gather=labelled(exchange.gather, "gathered"), reduce=labelled(exchange.reduce, "gradients"))

@@ -1,0 +1,68 @@
+"""`offload=True` and `sharded.offloaded`, as far as a CPU shows them. tests/test_gpu.py checks where tensors lie."""
+
+import pytest
+import torch
+from torch import nn
+
+import sharded
+
+
+def network():
+    return nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, 2))
+
+
+@pytest.mark.every_backend
+def test_accumulation_and_clipping_stay_right_with_offload(ranks):
+    def loop(context):
+        model = context.wrap(network())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for step in range(3):
+            optimizer.zero_grad(set_to_none=step == 1)
+            context.backward(model(context.randn(4, 5)).sin().mean())
+            with model.no_sync():
+                context.backward(model(context.randn(4, 5)).cos().mean())
+            context.backward(model(context.randn(4, 5)).square().mean())
+            context.record(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            optimizer.step()
+
+    ranks.assert_same_as_plain(loop, worlds=(1, 3), offload=True)
+
+
+def test_training_goes_on_after_the_device_was_lent_at_any_point_of_a_step(ranks):
+    def loop(context):
+        model = context.wrap(network())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+        def lend():
+            if context.plain:
+                return context.record(dict(model.named_parameters()))
+            with sharded.offloaded(model, optimizer), sharded.offloaded(model):
+                assert sharded.stats(model).whole_bytes == 0
+                wholes = dict(sharded.iter_full(model))
+            return context.record({name: wholes[name] for name, _ in model.named_parameters()})
+
+        for _ in range(2):
+            with model.no_sync():
+                context.backward(model(context.randn(4, 5)).cos().mean())
+            lend()
+            loss = model(context.randn(4, 5)).sin().mean()
+            lend()
+            context.backward(loss)
+            lend()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    ranks.assert_same_as_plain(loop, worlds=(2,))
+
+
+def test_an_offloaded_model_refuses_to_run_and_comes_back_after_an_error(ranks):
+    def program():
+        model = sharded.ShardedModule(network())
+        expected = model(torch.ones(2, 5))
+        with pytest.raises(sharded.ShardedError, match="cannot run inside sharded.offloaded"), sharded.offloaded(model):
+            model(torch.ones(2, 5))
+        with pytest.raises(TypeError, match="an optimizer or None, not a list"), sharded.offloaded(model, []):
+            pass
+        assert torch.equal(model(torch.ones(2, 5)), expected)
+
+    ranks.run(program)
