@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -117,11 +118,18 @@ def test_a_rank_killed_during_a_save_fails_the_other_and_spares_the_last_checkpo
 
 def test_a_rank_that_freezes_during_a_save_is_not_waited_for_without_end(ranks, tmp_path):
     def run():
-        model, optimizer = trained()
+        model, optimizer = trained(timeout=77)
         sharded.save(tmp_path / "run", model, optimizer)
-        sharded.runtime.engine_of(model).timeout = 1
-        if rank() == 1:
-            mock.patch.object(saving, "write_files", lambda *_: faults.stop()).start()
+        write = saving.write_files
+
+        def freeze_or_write(channel, *args):
+            if rank() == 1:
+                faults.stop()
+            assert channel._timeout.total_seconds() == 77
+            channel._timeout = timedelta(seconds=1)  # Only from here on, or a busy machine would trip it earlier.
+            return write(channel, *args)
+
+        mock.patch.object(saving, "write_files", freeze_or_write).start()
         sharded.save(tmp_path / "next", model, optimizer)
 
     error = ranks.run_throwaway(run, faulty=[1])[0].error
