@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 import sharded
 
@@ -33,6 +34,16 @@ def is_sharded(module: nn.Module) -> bool:
 
 def inner_module(model: nn.Module) -> Any:
     return model.module if isinstance(model, sharded.ShardedModule) else model
+
+
+def parameters_on_meta() -> AbstractContextManager[Any]:
+    """Unlike `torch.device("meta")`, this keeps what is computed and never saved: buffers, and a metric's state."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        # One that is there already is being tied to a second name, and must stay the same object.
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return register_module_parameter_registration_hook(to_meta)
 
 
 def accumulating(model: nn.Module | None) -> AbstractContextManager[None]:

@@ -68,7 +68,7 @@ def _export_merged(path: str | os.PathLike[str], module: Any, options: dict[str,
     if module.active_peft_config.is_prompt_learning:
         raise ValueError("A learned prompt cannot be merged into weights. Export it with merge=False.")
     layers = [layer for layer in module.modules() if isinstance(layer, BaseTunerLayer) and not layer.merged]
-    targets = [parameter for layer in layers for parameter in layer.get_base_layer().parameters()]
+    targets: list[Any] = [parameter for layer in layers for parameter in layer.get_base_layer().parameters()]
     if not all(isinstance(parameter, sharded.Shard) for parameter in targets):
         raise ValueError(
             "This adapter cannot be merged here, since its base is quantized or under ignore=. "
@@ -111,7 +111,7 @@ def without_adapters(module: Any, *, trained: bool = False) -> Any:
 
 
 def add_adapter_without_weights(base: nn.Module, config: Any) -> Any:
-    """`get_peft_model`, for a base on the meta device. The adapters get values, which PEFT alone would not give them."""
+    """`get_peft_model`, for a base on the meta device. PEFT alone would leave the adapters without values."""
     problem = ValueError(
         "This adapter starts from the base's weights, which are not loaded yet. Load the base with transformers' own "
         "from_pretrained, call get_peft_model, and wrap the result in ShardedModule."
@@ -121,7 +121,7 @@ def add_adapter_without_weights(base: nn.Module, config: Any) -> Any:
     # Meanwhile each weight is one NaN, expanded to its shape, which shows in whatever is computed from it.
     for parameter in base.parameters():
         _replace(parameter, torch.tensor(torch.nan).to(parameter.dtype).expand(parameter.shape))
-    module = peft.get_peft_model(base, copy.deepcopy(config))  # type: ignore[arg-type]
+    module = peft.get_peft_model(base, copy.deepcopy(config))
     for part in without_adapters(module), *_copied_modules(module):
         for parameter in part.parameters():
             _replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))

@@ -8,10 +8,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from sharded.errors import ShardedError
 from sharded.tensor import Shard
 
 # The first step may gather just to set up its state. After the second, watching costs one lookup.
@@ -35,6 +37,7 @@ _WATCHES: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictiona
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     watch = _WATCHES.setdefault(optimizer, _Watch())
     if watch.steps < _STEPS_WATCHED:
+        _refuse_compiled_step(optimizer)
         watch.before = _gathers(_shards(optimizer))
 
 
@@ -50,9 +53,26 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         warnings.warn(advice, OptimizerWarning, stacklevel=3)
 
 
-def _shards(optimizer: Optimizer) -> list[Shard]:
+def _refuse_compiled_step(optimizer: Optimizer) -> None:
+    """torchao's low-bit Adams compile their update as one graph, and the compiler's own error names no cure."""
+    if not any(kind.__module__ == "torchao.optim.adam" for kind in type(optimizer).__mro__):
+        return
+    if _shards(optimizer, ranks=1) and torch.compile(_is_compiled, backend="eager")():
+        raise ShardedError(
+            f"{type(optimizer).__name__} compiles its step, and the compiler cannot trace a shard. Use "
+            "torch.optim.AdamW, whose state is sharded. Or call step() under torch.compiler.set_stance('force_eager'), "
+            "which gives the plain result but keeps the quantized state whole on every rank."
+        )
+
+
+def _is_compiled() -> bool:
+    return torch.compiler.is_compiling()
+
+
+def _shards(optimizer: Optimizer, ranks: int = 2) -> list[Shard]:
+    """The optimizer's parameters that are sharded over at least so many ranks."""
     params = (param for group in optimizer.param_groups for param in group["params"])
-    return [param for param in params if isinstance(param, Shard) and param.placement.size > 1]
+    return [param for param in params if isinstance(param, Shard) and param.placement.size >= ranks]
 
 
 def _gathers(shards: list[Shard]) -> Counter[str]:

@@ -7,6 +7,7 @@ import lightning as pl
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -24,9 +25,8 @@ def world():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def loader(dtype=torch.float64):
-    data = torch.randn(16, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
-    return DataLoader(data.to(dtype), batch_size=4 // world())
+def data():
+    return torch.randn(16, 5, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
 
 def weights(module):
@@ -45,9 +45,8 @@ def trainer_with(options, **arguments):
 
 
 def dealt(dtype=torch.float64):
-    whole = loader(dtype)
     rank = dist.get_rank() if dist.is_initialized() else 0
-    return DataLoader(whole.dataset[rank :: world()], batch_size=whole.batch_size)
+    return DataLoader(data().to(dtype)[rank :: world()], batch_size=4 // world())
 
 
 class Regression(pl.LightningModule):
@@ -102,11 +101,12 @@ def test_all_four_loops_follow_one_process_and_only_stage_2_puts_off_reduces(ran
         with trainer_with(options, accumulate_grad_batches=2, gradient_clip_val=0.1) as trainer:
             before = trainer.validate(module, dealt(), verbose=False)
             trainer.fit(module, dealt(), dealt())
+            if options:
+                assert sharded.stats(module).reduces_by_unit["backbone.0"] == reduces
+                sharded.unwrap(module)
             after = trainer.test(module, dealt(), verbose=False)
         with trainer_with(options) as another:
-            predictions = torch.cat(another.predict(module, loader()))
-        if options:
-            assert sharded.stats(module).reduces_by_unit["backbone.0"] == reduces
+            predictions = torch.cat(another.predict(module, DataLoader(data(), batch_size=8)))
         return torch.tensor([before[0]["loss"], after[0]["loss"]]).float(), predictions, weights(module)
 
     expected = run(None)
@@ -128,8 +128,54 @@ def test_mixed_precision_gives_what_ddp_gives(ranks, precision):
     torch.testing.assert_close(ranks.run(run, {}), ranks.run(run, None), rtol=0, atol=1e-5)
 
 
+class Contrastive(pl.LightningModule):
+    """Is built late, has BatchNorm and a metric, and uses Lightning's collectives inside its forward."""
+
+    def configure_model(self):
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 3))
+        self.mean = torchmetrics.MeanMetric()
+
+    def forward(self, x):
+        hidden = self.all_gather(self.net[:2](x), sync_grads=True).flatten(0, 1)
+        self.log("hidden", hidden.mean(), sync_dist=True)
+        return self.net[2](hidden)
+
+    def training_step(self, x):
+        loss = self(x).tanh().square().mean()
+        self.mean(loss)
+        self.log("loss", self.mean, on_epoch=True)
+        return loss
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(pl.pytorch.utilities.grad_norm(self, 2), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_a_model_that_is_built_late_and_gathers_in_its_forward_gives_what_ddp_gives(ranks, tmp_path):
+    def run(options):
+        module = Contrastive()
+        with trainer_with(options) as trainer:
+            trainer.fit(module, dealt())
+        return weights(module), trainer.callback_metrics
+
+    expected = ranks.run(run, None)
+    torch.testing.assert_close(ranks.run(run, {"units": [nn.Linear]}), expected)
+    torch.save(ranks.run(lambda: weights(built_in_float64()))[0], tmp_path / "start.pt")
+    torch.testing.assert_close(ranks.run(run, {"init": tmp_path / "start.pt"}), expected)
+
+
+def built_in_float64():
+    torch.set_default_dtype(torch.float64)
+    module = Contrastive()
+    module.configure_model()
+    return module
+
+
 def fit(options, folder, build, resume=None, *, unfreeze=False):
-    module = build()
+    module = build().double()  # Lightning itself would load a checkpoint first, and widen the module afterwards.
     callbacks = [ModelCheckpoint(folder, "{epoch}", monitor="loss", save_top_k=3, save_last=True)]
     callbacks += [BackboneFinetuning(1, verbose=False)] if unfreeze else []
     with trainer_with(options, max_epochs=4, callbacks=callbacks, enable_checkpointing=True) as trainer:

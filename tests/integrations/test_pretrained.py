@@ -44,6 +44,8 @@ def test_what_cannot_be_loaded_is_refused_before_anything_is_built(tmp_path):
     config = llama().config
     with pytest.raises(TypeError, match="from_pretrained has no option 'device_map'"):
         from_pretrained(tmp_path, device_map="auto")
+    with pytest.raises(TypeError, match="Leave init= out"):
+        from_pretrained(tmp_path, init=tmp_path)
     with pytest.raises(ValueError, match="names no class of transformers"):
         from_pretrained(tmp_path, config=config)
     config.quantization_config = {"load_in_4bit": True}

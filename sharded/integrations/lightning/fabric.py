@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.ddp import DDPStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
 from torch.optim import Optimizer
@@ -25,7 +25,7 @@ class _Accumulation(_BackwardSyncControl):
         return common.accumulating(module if enabled else None)
 
 
-class ShardedFabricStrategy(DDPStrategy):
+class ShardedFabricStrategy(shared.Serving, DDPStrategy):
     """What a `ShardedStrategy` turns into when `Fabric` takes it. Subclass this one to change it."""
 
     def __init__(self, **options: Any) -> None:
@@ -35,14 +35,19 @@ class ShardedFabricStrategy(DDPStrategy):
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with super().module_init_context(empty_init), shared.building_device(self._options):
+        with super().module_init_context(empty_init), shared.building(self._options):
             yield
 
     def module_to_device(self, module: nn.Module) -> None:
         """Fabric calls this before `setup_module`, which puts only the shards on the device."""
 
     def setup_module(self, module: nn.Module) -> Any:
-        return shared.shard(module, self.root_device, self._options)
+        self._sharded = shared.shard(module, self.root_device, self._options)
+        return self._sharded
+
+    def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self._serve_others()
+        return super().all_reduce(*args, **kwargs)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Filters | None = None

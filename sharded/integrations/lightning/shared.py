@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,28 @@ from sharded.integrations import common
 
 _LIGHTNINGS_OWN = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
 _KEY = "lightning"
+
+
+class Serving:
+    """Before each of Lightning's collectives, serves the ranks that still run a model. They could not join it."""
+
+    _sharded: nn.Module | None = None  # Of several, any will do: models on one group are served together.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._serve_others()
+        super().barrier(*args, **kwargs)  # type: ignore[misc]
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        self._serve_others()
+        return super().broadcast(*args, **kwargs)  # type: ignore[misc]
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
+        self._serve_others()
+        return super().all_gather(*args, **kwargs)  # type: ignore[misc]
+
+    def _serve_others(self) -> None:
+        if self._sharded is not None and common.is_sharded(self._sharded):  # The user may have unwrapped it.
+            common.serve_until_all_arrive(self._sharded)
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -38,9 +61,11 @@ def shard(module: nn.Module, device: torch.device, options: Mapping[str, Any]) -
     return model
 
 
-def building_device(options: Mapping[str, Any]) -> torch.device:
-    """Where Lightning builds a model: nowhere if `init=` will fill it, and else in host memory."""
-    return torch.device("cpu" if options.get("init") is None else "meta")
+@contextlib.contextmanager
+def building(options: Mapping[str, Any]) -> Iterator[None]:
+    """Lightning would build a model on the device. Use host memory, and none for weights that `init=` will fill."""
+    with torch.device("cpu"), contextlib.nullcontext() if options.get("init") is None else common.parameters_on_meta():
+        yield
 
 
 def local_path(path: Any) -> str:

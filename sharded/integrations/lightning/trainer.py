@@ -11,8 +11,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import lightning.fabric.strategies
 import lightning.pytorch as pl
+from lightning.fabric.strategies.strategy import Strategy as FabricStrategy
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
@@ -23,7 +23,7 @@ from sharded.integrations.lightning import shared
 from sharded.integrations.lightning.fabric import ShardedFabricStrategy
 
 
-class ShardedStrategy(DDPStrategy):
+class ShardedStrategy(shared.Serving, DDPStrategy):
     """`Trainer(strategy=ShardedStrategy(**options))`, or the same for `Fabric`.
 
     `options` are those of `ShardedModule`, and Lightning's `accelerator`, `parallel_devices`, `cluster_environment`
@@ -37,7 +37,6 @@ class ShardedStrategy(DDPStrategy):
         self._arguments = options
         theirs, self._options = shared.split_options(options)
         super().__init__(**theirs)
-        self._sharded: nn.Module | None = None
         self._resumed: str | None = None
 
     def _become_fabrics(self, precision: Any) -> None:
@@ -62,17 +61,17 @@ class ShardedStrategy(DDPStrategy):
     def _shard(self) -> pl.LightningModule:
         module = self.lightning_module
         assert module is not None
-        if self._sharded is None or common.inner_module(self._sharded) is not module:
-            if not common.is_sharded(module):
-                if self._layer_sync:
-                    self._layer_sync.apply(module)
-                self.precision_plugin.convert_module(module)
+        if is_plain := not common.is_sharded(module):
+            if self._layer_sync:
+                self._layer_sync.apply(module)
+            self.precision_plugin.convert_module(module)
+        if is_plain or self._sharded is None or common.inner_module(self._sharded) is not module:
             self._sharded = shared.shard(module, self.root_device, self._options)
         return module
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with super().tensor_init_context(empty_init), shared.building_device(self._options):
+        with super().tensor_init_context(empty_init), shared.building(self._options):
             yield
 
     @contextlib.contextmanager
@@ -86,21 +85,9 @@ class ShardedStrategy(DDPStrategy):
             if part is not None:
                 part.teardown()
 
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._serve_others()
-        super().barrier(*args, **kwargs)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self._serve_others()
-        return super().broadcast(obj, src)
-
     def reduce(self, *args: Any, **kwargs: Any) -> Any:
         self._serve_others()
         return super().reduce(*args, **kwargs)
-
-    def _serve_others(self) -> None:
-        if self._sharded is not None:
-            common.serve_until_all_arrive(self._sharded)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The shards themselves, so `on_save_checkpoint` costs no memory, and what it changes can be told apart."""
@@ -163,4 +150,4 @@ class ShardedStrategy(DDPStrategy):
         return named["0"] if len(named) == 1 else named
 
 
-lightning.fabric.strategies.Strategy.register(ShardedStrategy)
+FabricStrategy.register(ShardedStrategy)  # Fabric refuses a strategy that is no instance of its own base class.

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 import sharded
-from sharded.integrations.common import checked_options
+from sharded.integrations.common import checked_options, parameters_on_meta
 
 
 def from_pretrained(
@@ -44,6 +43,8 @@ def from_pretrained(
         options: Those of `ShardedModule`.
     """
     options = checked_options(options, "from_pretrained")
+    if "init" in options:
+        raise TypeError("from_pretrained fills the model itself. Leave init= out, or use ShardedModule directly.")
     name = os.fspath(name)
     config = config or transformers.AutoConfig.from_pretrained(name, revision=revision)
     if getattr(config, "quantization_config", None):
@@ -55,7 +56,7 @@ def from_pretrained(
     if base.can_generate() and cached_file(
         name, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
     ):
-        base.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+        base.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
     module = base
     if adapter is not None:
         peft = importlib.import_module("sharded.integrations.peft")
@@ -82,19 +83,13 @@ def _build_without_weights(name: str, model_class: Any, config: Any, dtype: torc
             )
     config.name_or_path = name
     build = getattr(model_class, "from_config", None) or model_class._from_config
-    # Not `torch.device("meta")`, which would lose the buffers that are computed and never saved.
-    with register_module_parameter_registration_hook(_to_meta):
+    with parameters_on_meta():
         model = build(config, dtype=dtype)
-    kept_wide = getattr(model, "_get_dtype_plan", lambda _: {})(dtype)
+    kept_wide: dict[str, torch.dtype] = getattr(model, "_get_dtype_plan", lambda _: {})(dtype)
     for key, parameter in model.named_parameters():
         if kinds := [kind for part, kind in kept_wide.items() if re.search(part, key)]:
             parameter.data = parameter.to(kinds[0])
     return model.eval()
-
-
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-    # One that is there already is being tied to a second name, and must stay the same object.
-    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _zero(module: nn.Module) -> None:
