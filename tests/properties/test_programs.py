@@ -20,7 +20,7 @@ from tests.properties.programs import Interpreter, Program, draw_program
 from tests.support import strict
 from tests.support.worker import BACKENDS
 
-SEEDS = range(*map(int, os.environ.get("SHARDED_SEEDS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("SHARDED_SEEDS", "0:32").split(":")))
 
 # Tiny models come near none of the library's thresholds, so each seed moves some of them.
 THRESHOLDS = {

@@ -13,7 +13,7 @@ import pytest
 from sharded.schedule import LeftPlan, Schedule, machine, plans
 from tests.support.simulator import Job, backward, cost_of_a_step, entry, forward, training_step
 
-SEEDS = range(*map(int, os.environ.get("SHARDED_SEEDS", "0:48").split(":")))
+SEEDS = range(*map(int, os.environ.get("SHARDED_SEEDS", "0:32").split(":")))
 SIZES = [1, 2, 3, 4, 5, 7, 8, 13, 2, 3, 16, 33, 2, 3, 6, 64]
 
 

@@ -110,3 +110,15 @@ def test_sizes_and_strides_that_nccl_would_not_check_are_refused(ranks):
             group.reduce_scatter_single_coalesced([torch.empty(3)], [torch.ones(2, 3).t()])
 
     ranks.run(program)
+
+
+def test_an_all_to_all_takes_uneven_parts_but_only_those_that_are_expected(ranks):
+    def program():
+        group, rank = dist.new_group(), dist.get_rank()
+        received = torch.empty(2 * (rank + 1))
+        group.alltoall_base(received, torch.arange(3.0) + 10 * rank, [rank + 1] * 2, [1, 2]).wait()
+        with pytest.raises(strict.Violation, match="brings 4 bytes for an output of 8"):
+            group.alltoall_base(torch.empty(4), torch.ones(2), [2, 2], [1, 1]).wait()
+        return received.tolist()
+
+    assert ranks.run(program) == [[0, 10], [1, 2, 11, 12]]

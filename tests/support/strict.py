@@ -56,7 +56,9 @@ class Work(dist.Work):
     def __init__(self, group: Group, what: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], compute: Compute):
         super().__init__()
         self.group, self.number, self.compute = group, group.issued, compute
-        self.name = f"{what} of {', '.join(f'{tensor.numel()} {tensor.dtype}' for tensor in inputs)}"
+        # All ranks must give the same name. Only in an all-to-all may their sizes differ.
+        sizes = [str(one.dtype) if what == "all-to-all" else f"{one.numel()} {one.dtype}" for one in inputs]
+        self.name = f"{what} of {', '.join(sizes)}"
         self.inputs, self.outputs = list(inputs), list(outputs)
         if not all(tensor.is_contiguous() for tensor in (*inputs, *outputs)):
             raise Violation(f"{self.name} was given a tensor that is not contiguous")
@@ -89,6 +91,8 @@ class Work(dist.Work):
                     raise Violation(f"Ranks disagree on collective {self.number}: {self.name}, but {name} on {rank}")
             results = self.compute([letters[rank][1] for rank in sorted(letters)])
             for tensor, data in zip(self.outputs, results, strict=True):
+                if len(data) != tensor.nbytes:
+                    raise Violation(f"{self.name} brings {len(data)} bytes for an output of {tensor.nbytes}")
                 _write(tensor, data)
         self.inputs = self.outputs = self.sent = self.at_issue = []
         return True
@@ -139,6 +143,11 @@ class Group(dist.ProcessGroup):
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         return Work(self, "gather to a list", inputs, outputs[0], lambda ranks: [data for (data,) in ranks])
+
+    def alltoall_base(self, output: Tensor, input: Tensor, from_each: list, to_each: list, opts: Any = None) -> Work:
+        inputs = input.split(to_each) if to_each else input.tensor_split(self.size())
+        outputs = output.split(from_each) if from_each else output.tensor_split(self.size())
+        return Work(self, "all-to-all", inputs, outputs, lambda ranks: [parts[self.rank()] for parts in ranks])
 
     def barrier(self, opts: Any = None) -> Work:
         return Work(self, "barrier", [], [], lambda ranks: [])
