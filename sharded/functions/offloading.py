@@ -27,7 +27,7 @@ def offloaded(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[
     held += [value for entry in (optimizer.state.values() if optimizer else ()) for value in entry.values()]
     held += [shard.cell.unreduced for shard in held if isinstance(shard, Shard)]
     tensors = [one.local if isinstance(one, Shard) else one for one in held if isinstance(one, Tensor)]
-    homes = {id(tensor): (tensor, tensor.device) for tensor in tensors if not tensor.is_cpu}
+    homes = {id(tensor): (tensor, tensor.device) for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
     was_offloaded, state.offloaded = state.offloaded, True
     try:
         state.forget_wholes()

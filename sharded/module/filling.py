@@ -6,6 +6,7 @@ whole, and the values depend on rank zero's random generators alone, not on the 
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded import runtime
-from sharded.errors import LoadError, ShardedError
+from sharded.errors import DesyncError, LoadError, ShardedError
 from sharded.module import initializers
 from sharded.module.slots import Slot, Slots
 from sharded.runtime import Model, Request, blanks, plain
@@ -56,21 +57,22 @@ def fill(model: Model, request: Request, sources: list[Source]) -> None:
         return
     root = request.module
     blank = [getattr(*blanks.place_of(root, name)) for name in request.blank]
-    job = _Job(model, root, Slots(root, set(map(id, blank))))
+    slots = Slots(root, set(map(id, blank)))
     try:
         with torch.no_grad():
-            job.run(sources)
-    except (LoadError, _Unfilled) as error:
-        runtime.unwrap(model, blank)
-        raise ShardedError(*error.args) if isinstance(error, _Unfilled) else error from error.__cause__
-    del job
+            _Job(model, root, slots).run(sources)
+    except Exception:
+        for slot in slots.all:
+            slot.locked = True
+            slot.settle()
+        # If only this rank failed, the ranks learn of it here, and its own error is the one worth raising.
+        with contextlib.suppress(DesyncError):
+            runtime.unwrap(model, blank)
+        raise
+    del slots  # Its aliases of the shards would keep wholes from being reused.
     model.forget_wholes_if_lent()
     model.placement.release_buffers()
     model.counts, model.baseline = type(model.counts)(), model.engine.totals(model.placement)
-
-
-class _Unfilled(Exception):
-    """Raised on all ranks alike."""
 
 
 class _Job:
@@ -159,11 +161,11 @@ class _Job:
             slot.blank = False
         self._filled += slots
 
-    def _explain(self, left: list[Slot], unsaved: list[Slot], sources: list[Source]) -> Exception:
+    def _explain(self, left: list[Slot], unsaved: list[Slot], sources: list[Source]) -> ShardedError:
         names = ", ".join(slot.name for slot in left[:8]) + f" and {len(left) - 8} more" * (len(left) > 8)
         problem = f"Nothing initialized {names}, which the meta device left without values (or NaN is among them)."
         if None in sources or set(left) <= set(unsaved):
-            return _Unfilled(
+            return ShardedError(
                 f"{problem} What a constructor computes is lost on the meta device: move it to a reset_parameters() "
                 "method of the module, or add a function to init= that sets it."
             )
@@ -172,7 +174,7 @@ class _Job:
                 f"{problem} {sources[-1]} does not hold them. Build the model that it was saved from, or pass "
                 "init=[path, None] to leave the rest to the modules' own initializers."
             )
-        return _Unfilled(
+        return ShardedError(
             f"{problem} Set them in the function, or pass init=[function, None] to leave the rest to the modules' own "
             "initializers."
         )

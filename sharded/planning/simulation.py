@@ -78,7 +78,7 @@ def simulate(job: Job) -> Forecast:
                 ) from error
             except (RuntimeError, TypeError) as error:
                 raise ValueError(
-                    f"The model does not run on these inputs: {error}\nCheck --seq-len, or give the shapes with --input."
+                    f"The model does not run on these inputs: {error}\nCheck --seq-len, or give shapes with --input."
                 ) from error
 
 

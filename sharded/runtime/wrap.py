@@ -51,17 +51,14 @@ def wrap(request: Request, placement: Placement) -> Model:
     engine.timeout = options.timeout
     engine.together("wrap")
     lineage = _require_same_model(engine, _outline(request))
-    valueless = engine.exchange(request.blank)
-    request.blank = valueless[0]
+    valueless = _agree_on_blanks(engine, request)
     # All ranks are here, so this is the time to connect.
     for members in (None, *placement.grid):
         engine.world.transport(device, engine.timeout, members)
 
     parallel = {at: (p.device_mesh, p.placements) for at, p in enumerate(request.params.values()) if is_dtensor(p)}  # type: ignore[attr-defined]
     params = _shard_all(request, engine, placement)
-    # By `id`, since ranks that answered alike share one list.
-    names = {name for one in {id(one): one for one in valueless}.values() for name in one}
-    received = [blanks.make_room(module, name, device) for name in sorted(names - request.params.keys())]
+    received = [blanks.make_room(module, name, device) for name in sorted(valueless - request.params.keys())]
     _move_whole_tensors(module, list(request.ignored.values()), device)
     whole = list({id(t): t for t in (*module.buffers(), *request.ignored.values(), *received)}.values())
     plain.broadcast(engine, device, [t for t in whole if type(t) in (Tensor, nn.Parameter) and plain.is_dense(t)])
@@ -80,6 +77,21 @@ def wrap(request: Request, placement: Placement) -> Model:
         for rnn in unit.rnns:
             torch_internals.refresh_rnn_weights(rnn(), torch_internals.parameter_table(rnn()))
     return model
+
+
+def _agree_on_blanks(engine: Engine, request: Request) -> set[str]:
+    """Make rank zero's blanks the request's. Returns the names that are on the meta device on any rank."""
+    answers = engine.exchange(request.blank)
+    request.blank = answers[0]
+    # By `id`, since ranks that answered alike share one list.
+    names = {name for answer in {id(answer): answer for answer in answers}.values() for name in answer}
+    for name in sorted(names.difference(request.blank)):
+        if is_dtensor(request.params.get(name)):
+            raise ShardedError(
+                f"{name} is tensor-parallel, and on the meta device on some ranks, but rank 0 has the values of its "
+                "own part only. Build it on the meta device on all ranks, and pass init=."
+            )
+    return names
 
 
 def _shard_all(request: Request, engine: Engine, placement: Placement) -> list[ShardedParameter]:
@@ -120,10 +132,6 @@ def _shard_part(param: Any, traits: Traits, placement: Placement, home: torch.de
     optimizers.note_replaced(param, traits.name)
     if blank:
         return ShardedParameter(blanks.blank_rows(spec, param.dtype, home), spec, param.requires_grad)
-    if local.is_meta:  # Rank zero has values for its own part only.
-        raise ShardedError(
-            f"{traits.name} is tensor-parallel, and on the meta device here but not on rank 0. Build it alike on all."
-        )
     for members in (placement.holders, placement.grid.replicas) if part else (None,):
         plain.broadcast(engine, placement.device, [local], members)
     return ShardedParameter(spec.own(spec.cut.take(local, placement.rank), home), spec, param.requires_grad)

@@ -263,17 +263,39 @@ def test_sources_that_fall_short_are_errors(ranks, tmp_path):
             (lambda one: one.to_empty(device="cpu"), sharded.ShardedError, "Nothing initialized weight, bias"),
             (tmp_path / "part.safetensors", sharded.LoadError, r"Nothing initialized bias, .*init=\[path, None\]"),
             (tmp_path / "absent", sharded.LoadError, "absent"),
+            (lambda one: 1 / 0, ZeroDivisionError, "division"),
             ({"weight": 1}, TypeError, "init= cannot use a dict"),
             (lambda one: setattr(one, "bias", None), sharded.ShardedError, "replaced bias, which is .3., with None"),
         ]:
             with pytest.raises(error, match=words):
                 sharded.ShardedModule(module, init=init)
+            assert module.bias.is_meta
         with pytest.raises(ValueError, match="all of this model has values"):
             sharded.ShardedModule(nn.Linear(2, 3), init=constant)
         module = nn.Linear(2, 3, device="meta")
         module.weight = type("Packed", (nn.Parameter,), {})(module.weight.data)
         with pytest.raises(sharded.ShardedError, match="weight is a Packed on the meta device"):
             sharded.ShardedModule(module, ignore=["weight"])
+
+    ranks.run(program)
+
+
+def test_a_function_that_raises_on_one_rank_stops_all(ranks):
+    def program():
+        module = nn.Linear(2, 3, device="meta")
+        sharded.ShardedModule(module, init=lambda one: constant(one) or 1 / dist.get_rank(), timeout=30)
+
+    assert [type(outcome.error) for outcome in ranks.run_throwaway(program)] == [ZeroDivisionError, sharded.DesyncError]
+
+
+def test_a_tensor_parallel_part_cannot_take_its_values_from_rank_zero(ranks):
+    def program():
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+        module = split(on_meta(network), mesh["tp"])
+        if dist.get_rank() == 0:
+            module.to_empty(device="cpu")
+        with pytest.raises(sharded.ShardedError, match=r"0\.0\.bias is tensor-parallel, and on the meta device"):
+            sharded.ShardedModule(module, mesh=mesh["dp"])
 
     ranks.run(program)
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import sharded
+from tests.module.test_pairs import mesh_of
 
 
 def network():
@@ -53,6 +54,19 @@ def test_training_goes_on_after_the_device_was_lent_at_any_point_of_a_step(ranks
             optimizer.zero_grad()
 
     ranks.assert_same_as_plain(loop, worlds=(2,))
+
+
+def test_the_device_can_be_lent_while_the_replicas_sum_is_put_off(ranks):
+    def program():
+        model = sharded.ShardedModule(nn.Linear(1, 2), mesh=mesh_of("replicate", "shard"))
+        with model.no_sync(replicas_only=True):
+            model(torch.ones(1)).sum().backward()
+        with sharded.offloaded(model):
+            pass
+        model(torch.ones(1)).sum().backward()
+        assert sharded.full(model.bias.grad).tolist() == [2, 2]
+
+    ranks.run(program, world=4)
 
 
 def test_an_offloaded_model_refuses_to_run_and_comes_back_after_an_error(ranks):

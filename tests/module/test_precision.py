@@ -35,7 +35,8 @@ def test_gradients_are_those_of_a_cast_model_summed_in_float32(ranks, stage, dty
                 output.float().square().mean().backward()
             expected = cast(data(step).to(dtype))
             assert torch.equal(output, expected)
-            for total, grad in zip(sums, torch.autograd.grad(expected.float().square().mean(), cast.parameters())):
+            grads = torch.autograd.grad(expected.float().square().mean(), cast.parameters())
+            for total, grad in zip(sums, grads, strict=True):
                 total += grad
         for param, total in zip(model.parameters(), sums, strict=True):
             torch.testing.assert_close(sharded.full(param.grad), mean_over_ranks(total), rtol=1e-6, atol=1e-7)
