@@ -141,6 +141,8 @@ class Tree:
         for unit in model.units:
             unit.places, unit.rnns = [], []
         for name, module in self.alive():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue  # It has no parameters, and takes no hooks.
             table = table_of(module) or _install(module, model, name in edges)
             if table.model is not model:
                 continue  # Another wrapped model, kept as an attribute of this one.
@@ -161,7 +163,8 @@ class Tree:
 
     def detach(self) -> None:
         for _, module in self.alive():
-            _uninstall(module)
+            if table_of(module) is not None:
+                _uninstall(module)
 
     def __getstate__(self) -> dict[str, nn.Module]:
         return dict(self.alive())

@@ -20,11 +20,16 @@ class Binding:
 
     def __init__(self, model: Model, unit: Unit, whole: Whole, ticket: Ticket | None) -> None:
         self.model, self.unit, self.whole = model, unit, whole
-        self.differentiable = torch.is_grad_enabled()
+        # Under `no_grad` no node is made, and each lookup goes through the parameter table, which would notice
+        # `torch.enable_grad()`. The compiler cannot follow that, so where it is in use the node is made anyway.
+        compiling = torch_internals.compile_in_use()
+        self.differentiable = torch.is_grad_enabled() or (compiling and not torch.is_inference_mode_enabled())
+        self._installable = self.differentiable or compiling or bool(unit.rnns)
         self.frames = 0  # Running calls that hold it. With none, it was made for a read from outside the unit.
         self._installed = False
         wholes = dict(enumerate(whole.tensors))
-        node = graph.connect(model, unit, wholes, False, ticket) if self.differentiable else None
+        with torch.set_grad_enabled(self.differentiable):
+            node = graph.connect(model, unit, wholes, False, ticket) if self.differentiable else None
         self.key = id(unit if node is None else node)  # For `Ticket.kept`.
         self.plain = list(wholes.values())
         for param, tensor in zip(unit.params, self.plain, strict=True):
@@ -36,8 +41,7 @@ class Binding:
     def install(self) -> None:
         """Make the wholes plain attributes, which are found without the parameter table and can be compiled."""
         unit = self.unit
-        # Without autograd each lookup goes through the table, which would notice `torch.enable_grad()`.
-        if self._installed or not (self.differentiable or unit.rnns or torch_internals.compile_in_use()):
+        if self._installed or not self._installable:
             return
         self._installed = True
         for reference, name, at in unit.places:

@@ -122,7 +122,7 @@ class Engine:
             self._facts[statement] = self.schedule.me
 
     def close(self, failed: bool = False) -> list[tuple[ShardedParameter, Shard]]:
-        """Close the open pass, if any. A backward's gradients go to `.grad`, or for `torch.autograd.grad` are returned."""
+        """Close the open pass, if any. Gradients go to `.grad`, or for `torch.autograd.grad` are returned."""
         if self.schedule.open is None:
             return []
         ledger = self.traffic.ledger

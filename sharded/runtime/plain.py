@@ -80,7 +80,7 @@ def is_dense(buffer: Tensor) -> bool:
 
 
 def average_ignored(model: Model, bits: int) -> None:
-    """Average the gradients of the ignored parameters in `bits`. What earlier backwards left is the same on all ranks."""
+    """Average the gradients of the ignored parameters in `bits`. What earlier backwards left is the same on all."""
     params = [param for index, param in enumerate(model.ignored) if bits >> index & 1]
     for param in params:
         if param.grad is None:

@@ -161,10 +161,8 @@ def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if not shards or not all(isinstance(target, Shard) for target in targets):
         return NotImplemented
     lead = shards[0] if targets else max(shards, key=lambda shard: len(shard.spec.shape))
-    if not targets and any(shard.cell.owner for shard in shards):
-        # Even a scalar may be one rank's own, as a loss is. A parameter can be gathered for it by that rank alone.
-        if any(isinstance(value, Tensor) and not isinstance(value, Shard) for value in (*args, *kwargs.values())):
-            return NotImplemented
+    if not targets and operator.name != "where" and _mixes_with_a_parameter(shards, (*args, *kwargs.values())):
+        return NotImplemented
     local_args = [_rows(value, lead, bool(targets)) for value in args]
     local_kwargs = {key: _rows(value, lead, bool(targets)) for key, value in kwargs.items()}
     if any(value is NotImplemented for value in (*local_args, *local_kwargs.values())):
@@ -176,6 +174,12 @@ def _elementwise(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(result, Tensor):
         return _result(result, lead, kwargs)
     return tuple(_result(one, lead, kwargs) for one in result)
+
+
+def _mixes_with_a_parameter(shards: list[Shard], operands: tuple[Any, ...]) -> bool:
+    """Even a scalar tensor may be one rank's own, as a loss is. That rank can gather a parameter for it alone."""
+    plain = any(isinstance(value, Tensor) and not isinstance(value, Shard) for value in operands)
+    return plain and any(shard.cell.owner for shard in shards)
 
 
 def _rows(value: Any, lead: Shard, in_place: bool) -> Any:
@@ -214,7 +218,7 @@ def _lists(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if kinds is not None and (tensors is leads or _kinds(tensors) == kinds):
             local_args[at] = list(map(_LOCAL, tensors))
             shards += tensors
-        elif set(map(type, tensors)) != {Tensor} or any(map(Tensor.dim, tensors)):
+        elif not set(map(type, tensors)) <= {Tensor, torch_internals.FakeTensor} or any(map(Tensor.dim, tensors)):
             return _one_by_one(operator, args, kwargs, len(leads))
     if not shards:
         return _one_by_one(operator, args, kwargs, len(leads))

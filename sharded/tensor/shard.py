@@ -37,6 +37,12 @@ class ActsAsWhole(Tensor):
         """The whole value, as a plain tensor. Every rank must call this, unless it is a parameter."""
         raise NotImplementedError
 
+    def storage(self) -> Any:
+        raise ShardedError(
+            "A shard has no storage that holds its whole value, so save_pretrained and safetensors cannot write it. "
+            "Use sharded.export(path, model), or save sharded.full_state_dict(model)."
+        )
+
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
 

@@ -101,3 +101,22 @@ def test_a_block_is_one_graph_compiled_once_with_the_plain_result(ranks, compile
         return list(model.parameters())
 
     ranks.assert_same_as_plain(loop, worlds=(2,), stages=(3,))
+
+
+@pytest.mark.parametrize("compile_first", [False, True])
+def test_enable_grad_inside_no_grad_still_reaches_the_weights(ranks, compile_first):
+    class Inner(nn.Linear):
+        def forward(self, x):
+            with torch.enable_grad():
+                return super().forward(x)
+
+    def loop(ctx):
+        torch.compiler.reset()
+        if compile_first:
+            torch.compile(torch.sin, backend="eager")
+        model = ctx.wrap(Inner(3, 3))
+        with torch.no_grad():
+            output = model(ctx.randn(3).requires_grad_())
+        ctx.backward(output.sum())
+
+    ranks.assert_same_as_plain(loop, worlds=(2,))

@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -132,7 +133,7 @@ def test_torch_distributed_checkpoint_saves_and_loads_model_and_optimizer(ranks,
     torch.testing.assert_close(ranks.run(program, 0, dcp.save)[0], ranks.run(program, 1, dcp.load, world=3)[2])
 
 
-def test_what_a_shard_cannot_do_is_refused_with_the_cure(ranks):
+def test_what_a_shard_cannot_do_is_refused_with_the_cure(ranks, tmp_path):
     def program():
         model = sharded.ShardedModule(linear())
         weight = model.weight
@@ -146,6 +147,8 @@ def test_what_a_shard_cannot_do_is_refused_with_the_cure(ranks):
             weight.data[0].data = ramp(4)
         with pytest.raises(TypeError, match="Pickle sharded.full"):
             pickle.dumps(weight.data[0])
+        with pytest.raises(sharded.ShardedError, match="safetensors cannot write it. Use sharded.export"):
+            safetensors.torch.save_file(model.module.state_dict(), tmp_path / "weights")
         with pytest.raises(ValueError, match="read-only"):
             weight.detach().numpy()[0] = 0
         with pytest.raises(RuntimeError, match="leaf Variable"):
