@@ -78,7 +78,7 @@ class Backward:
             self._syncing = min((model for model in models if model.syncing), key=lambda m: m.id, default=None)
             # Backwards share a plan when they go back through the same forwards, with the same weights to train.
             forwards = sorted((one.model.id, one.name, bool(one.kept)) for one in due)[:MAX_FORWARDS_IN_KEY]
-            self._key = tuple(forwards), tuple(sorted((model.id, model.syncing, model.trainable()) for model in models))
+            self._key = tuple(forwards), tuple(sorted(map(_situation, models)))
         if ticket is not None and ticket not in self._involved:
             self._involved.append(ticket)
 
@@ -211,6 +211,12 @@ class Backward:
             elif id(tensor) in ignored:
                 grads[position] = plain.average_if_any(model, grads[position], tensor)
         return grads
+
+
+def _situation(model: Model) -> tuple[int, ...]:
+    """What decides the reduces of a backward, apart from its graph."""
+    owing = bool(model.unreduced or model.put_off or model.unaveraged)
+    return model.id, model.syncing, model.syncing_replicas, owing, model.trainable()
 
 
 def _accumulates(leaf: Any) -> bool:
