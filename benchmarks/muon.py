@@ -50,8 +50,8 @@ def measure(device: torch.device, layers: int, width: int, rounds: int) -> dict[
 
 def main(argv: list[str] | None = None) -> None:
     parser = report.make_parser(__doc__, rounds=5)
-    parser.add_argument("--layers", type=report.positive, default=4)
-    parser.add_argument("--width", type=report.positive, default=256)
+    parser.add_argument("--layers", type=report.positive, default=2)
+    parser.add_argument("--width", type=report.positive, default=128)
     parser.add_argument("--ranks", type=report.positive, default=2)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     args = parser.parse_args(argv)

@@ -21,7 +21,7 @@ import sharded
 PROMPT_LENGTH = 8
 LONGEST_ANSWER = 12
 FIRST_PRINTABLE = 32  # An answer ends at the first byte below this.
-BETA = 0.5
+BETA = 0.1
 
 
 def train(steps: int, prompts_a_step: int) -> tuple[list[float], nn.Module]:
@@ -56,9 +56,13 @@ def train(steps: int, prompts_a_step: int) -> tuple[list[float], nn.Module]:
             for name, weight in sharded.iter_full(policy, dtype=torch.bfloat16):
                 server.get_parameter(name).data.copy_(weight)
         losses.append(sharded.all_reduce(policy, loss.item(), "mean"))
+        letters = sharded.all_reduce(policy, sum(reward(tokens) for pair in pairs for tokens in pair))
         if job.rank == 0:
+            share = letters / (mean_count * job.world_size)
             sample = bytes(server.generate(prompts[:1], LONGEST_ANSWER)[0, PROMPT_LENGTH:].tolist())
-            print(f"step {step:3}  loss {losses[-1]:.4f}  the server says {sample!r}", flush=True)
+            print(
+                f"step {step:3}  loss {losses[-1]:.4f}  lowercase {share:4.0%}  the server says {sample!r}", flush=True
+            )
     return losses, server
 
 
@@ -89,7 +93,7 @@ def log_likelihood(model: nn.Module, tokens: Tensor) -> Tensor:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--prompts", type=int, default=8, help="prompts in a step, over all ranks")
     args = parser.parse_args()
     if args.prompts < sharded.init().world_size:

@@ -7,7 +7,7 @@ import argparse
 
 import torch
 from corpus import draw_windows, read_text
-from transformers import AutoTokenizer, TrainingArguments
+from transformers import AutoTokenizer, TrainingArguments, default_data_collator
 
 from sharded.integrations.transformers import ShardedTrainer, from_pretrained
 
@@ -32,7 +32,7 @@ def main() -> None:
     rows = [{"input_ids": row, "labels": row} for row in draw_windows(tokens, 0, 256, 64)]
 
     model = from_pretrained(args.model, dtype=torch.float32, stage=3)
-    trainer = ShardedTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+    trainer = ShardedTrainer(model, arguments, default_data_collator, train_dataset=rows, processing_class=tokenizer)
     trainer.train()
     trainer.save_model()
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import zoo
 
-TEN = ["opt", "deberta_v2", "bart", "mixtral", "switch", "mamba", "resnet", "wavlm", "clip", "llava"]
+TEN = ["gptj", "deberta_v2", "bart", "mixtral", "switch", "mamba", "resnet", "wavlm", "clip", "llava"]
 
 
 @pytest.mark.parametrize("name", TEN)

@@ -85,6 +85,8 @@ def _build_without_weights(name: str, model_class: Any, config: Any, dtype: torc
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with parameters_on_meta():
         model = build(config, dtype=dtype)
+    # transformers computes buffers once more, outside `dtype`'s context, in which a table of sines rounds otherwise.
+    _initialize_again(model)
     kept_wide: dict[str, torch.dtype] = getattr(model, "_get_dtype_plan", lambda _: {})(dtype)
     for key, parameter in model.named_parameters():
         if kinds := [kind for part, kind in kept_wide.items() if re.search(part, key)]:
@@ -117,11 +119,15 @@ def _initialize_the_rest(model: Any, loaded: list[str], wrapped: nn.Module) -> N
     tensors = model.state_dict(keep_vars=True)
     for name in loaded:
         tensors[name]._is_hf_initialized = True
-    for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)
     # Ranks that hold the same rows must draw the same numbers.
     seed = sharded.all_reduce(wrapped, int(torch.randint(2**31, ())), "max")
     device = next(model.parameters()).device
     with torch.random.fork_rng([] if device.type == "cpu" else [device]):
         torch.manual_seed(seed)
-        model.initialize_weights()
+        _initialize_again(model)
+
+
+def _initialize_again(model: Any) -> None:
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
