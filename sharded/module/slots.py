@@ -41,7 +41,7 @@ class Slot:
         """Turn an assignment, to the attribute or to its `.data`, into a write. Ties and shards survive that way."""
         tensor = self.tensor
         if _storage(tensor) is not self.memory.untyped_storage():
-            assigned = tensor.data
+            assigned: Any = tensor.data
             tensor.data = Shard(self.memory, tensor.spec) if isinstance(tensor, Shard) else self.memory
             self._take(assigned)
         for table, key in self.places:
@@ -74,7 +74,7 @@ class Slots(torch_internals.DispatchMode):
             places += [(vars(module), key) for key, value in vars(module).items() if id(value) in blank]
             self.of[module] = []
             for table, key in places:
-                tensor = dict.__getitem__(table, key)
+                tensor: Any = dict.__getitem__(table, key)
                 if _storage(tensor) is None:
                     continue
                 if id(tensor) not in by_tensor:

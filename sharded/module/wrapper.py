@@ -183,7 +183,7 @@ class ShardedModule(nn.Module):
             delattr(self.module, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self.module)})
+        return sorted({*super().__dir__(), *dir(self.module)})  # type: ignore[no-untyped-call]
 
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]  # type: ignore[index]

@@ -136,7 +136,7 @@ def _step(job: Job, model: sharded.ShardedModule, optimizer: torch.optim.Optimiz
             timeline.mark("forward")
             loss = job.workload.loss(model)
             timeline.mark("backward")
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             del loss
         for param in model.parameters():
             timeline.label([param.grad], "gradients", offload and isinstance(param, sharded.Shard))
