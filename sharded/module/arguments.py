@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ def make_request(
     params = {name: param for name, param in module.named_parameters() if name not in names}
     ignored = {name: param for name, param in module.named_parameters() if name in names}
     _require_shardable(module, params)
+    _require_own_memory(module, params)
     chosen = None if units is None else select_modules(module, units, "units")
     if chosen == []:
         raise ValueError("units= is empty, so it matches nothing. Pass classes, modules or name globs, or None.")
@@ -101,7 +103,8 @@ def _require_unwrapped(module: nn.Module) -> None:
                 f"{what} is already wrapped{holding}. Wrap the outermost module once, and pass units= to choose its "
                 "parts; or call sharded.unwrap(model) first."
             )
-        if isinstance(inner, (nn.parallel.DistributedDataParallel, nn.DataParallel, torch.jit.ScriptModule)):
+        scripted = isinstance(inner, torch.jit.ScriptModule) and (not name or any(True for _ in inner.parameters()))
+        if scripted or isinstance(inner, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             raise ValueError(
                 f"{name or 'The module'} is already wrapped in a {type(inner).__name__}. Pass the plain module instead."
             )
@@ -131,6 +134,22 @@ def _require_shardable(module: nn.Module, params: dict[str, nn.Parameter]) -> No
             weight = f"{name}.weight".lstrip(".")
             raise ShardedError(
                 f"{weight} has sparse gradients, which cannot be averaged. Pass sparse=False to its layer."
+            )
+
+
+def _require_own_memory(module: nn.Module, params: dict[str, nn.Parameter]) -> None:
+    """Each shard gets memory of its own, which would silently untie tensors that are tied through theirs."""
+    spans = []
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.data_ptr():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            if last + 1 == tensor.numel():  # Strided views may interleave without sharing an element.
+                spans.append((str(tensor.device), tensor.data_ptr(), tensor.numel() * tensor.element_size(), name))
+    for (device, start, size, name), (other_device, other_start, _, other) in itertools.pairwise(sorted(spans)):
+        if device == other_device and other_start < start + size and (name in params or other in params):
+            raise ShardedError(
+                f"{name} and {other} share memory, and would stop sharing it as shards. "
+                "Tie weights as one parameter, as in `head.weight = embed.weight`, or give each a clone."
             )
 
 

@@ -215,8 +215,8 @@ class Backward:
 
 def _situation(model: Model) -> tuple[int, ...]:
     """What decides the reduces of a backward, apart from its graph."""
-    owing = bool(model.unreduced or model.put_off or model.unaveraged)
-    return model.id, model.syncing, model.syncing_replicas, owing, model.trainable()
+    owing = bool(model.unreduced), bool(model.put_off), model.unaveraged
+    return model.id, model.syncing, model.syncing_replicas, *owing, model.trainable()
 
 
 def _accumulates(leaf: Any) -> bool:

@@ -27,6 +27,7 @@ class Binding:
         self._installable = self.differentiable or compiling or bool(unit.rnns)
         self.frames = 0  # Running calls that hold it. With none, it was made for a read from outside the unit.
         self._installed = False
+        whole.prepare(model, unit)
         wholes = dict(enumerate(whole.tensors))
         with torch.set_grad_enabled(self.differentiable):
             node = graph.connect(model, unit, wholes, False, ticket) if self.differentiable else None

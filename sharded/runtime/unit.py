@@ -73,15 +73,23 @@ class Whole:
 
     def __init__(self, model: Model, unit: Unit, tensors: list[Tensor]) -> None:
         self.tensors, self.model, self.size = tensors, model.id, model.entry("gather", unit).size
-        self.versions = [torch_internals.version_of(tensor) for tensor in tensors]
-        reference = weakref.ref(model)
+        self.versions: list[int] = []
+        # Positions of the copies, whose edits would be lost, and of those that are the shards (in a world of one).
+        self.copies: list[int] = []
+        self.aliases: list[int] = []
+
+    def prepare(self, model: Model, unit: Unit) -> None:
+        """Before the model's code gets the tensors, which it may save for the backward, or edit."""
+        if self.versions:
+            return
+        tensors, reference = self.tensors, weakref.ref(model)
+        self.versions = list(map(torch_internals.version_of, tensors))
         for index, tensor, version in zip(unit.members, tensors, self.versions, strict=True):
             mark_source(tensor, Source(reference, index, False, model.stamp, version))
-        # Positions of the copies, whose edits would be lost. In a world of one, most are the shards themselves.
-        real = [at for at, tensor in enumerate(tensors) if type(tensor) is Tensor and tensor.numel()]
-        alone = model.placement.size == 1
-        self.aliases = [at for at in real if alone and _shares_memory(tensors[at], unit.params[at].local)]
-        self.copies = [at for at in real if at not in self.aliases] if alone else real
+        self.copies = [at for at, tensor in enumerate(tensors) if type(tensor) is Tensor and tensor.numel()]
+        if model.placement.size == 1:
+            self.aliases = [at for at in self.copies if _shares_memory(tensors[at], unit.params[at].local)]
+            self.copies = sorted({*self.copies} - {*self.aliases})
         for at in self.copies:
             torch_internals.watch_for_writes(tensors[at])
 

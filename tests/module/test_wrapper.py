@@ -52,6 +52,9 @@ def test_what_cannot_be_wrapped_is_named():
     module[2].weight = Packed(torch.ones(4, 4))
     with pytest.raises(sharded.ShardedError, match=r"2.weight is a Packed .* ignore=\['2.weight'\]"):
         sharded.ShardedModule(module)
+    module[2].weight = nn.Parameter(module[0].weight.T)
+    with pytest.raises(sharded.ShardedError, match="0.weight and 2.weight share memory"):
+        sharded.ShardedModule(module)
     with pytest.raises(TypeError, match="not a list"):
         sharded.ShardedModule([module])
     with pytest.raises(ValueError, match="already wrapped in a DataParallel"):

@@ -21,7 +21,9 @@ from tests.support.worker import DUMP_STACKS, Outcome, serve
 
 # Importing these takes seconds; forking a server that has them takes milliseconds.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "pytest", "cloudpickle"])
+_processes.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.tensor", "pytest", "cloudpickle", "sharded"]
+)
 
 GRACE_SECONDS = 3.0  # Once a rank has failed, the others probably wait for it in vain.
 
