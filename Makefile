@@ -3,6 +3,7 @@ PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes any from 2.11 on.
 TORCH ?= torch==2.13.0
 BACKENDS ?= gloo
+WORLDS ?= 1,2
 PYTEST_ARGS ?= -n 2
 
 VENV := .venv
@@ -12,10 +13,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --use-pep517 --no-build-isolatio
 
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: test demo lint format coverage setup wheel
+.PHONY: test test-more demo lint format coverage setup wheel
 
 test: setup
-	$(BIN)/python -m pytest --backends=$(BACKENDS) $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --backends=$(BACKENDS) --worlds=$(WORLDS) $(PYTEST_ARGS)
+
+# What does not fit into the ten minutes of `make test`: the scenarios at three ranks, and on the strict backend.
+test-more: setup
+	$(BIN)/python -m pytest tests/scenarios --worlds=3 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/scenarios -m every_backend --backends=strict --worlds=2 $(PYTEST_ARGS)
 
 demo: $(VENV)/.has-package
 	$(BIN)/torchrun --standalone --nproc-per-node=2 examples/demo.py
@@ -32,7 +38,7 @@ format: setup
 
 coverage: setup
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest --backends=$(BACKENDS) $(PYTEST_ARGS)
+	$(BIN)/coverage run -m pytest --backends=$(BACKENDS) --worlds=$(WORLDS) $(PYTEST_ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

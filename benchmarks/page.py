@@ -49,8 +49,8 @@ SECTIONS = {
 INTRODUCTION = """# Performance
 
 `python -m benchmarks.page` writes this page. It was measured on {cores} cores of an {processor} with torch {torch} and
-Python {python}: ranks on gloo over loopback, one thread each, default options. **These are CPU figures.** A GPU overlaps
-communication with compute, which a single core cannot, so expect other ratios there.
+Python {python}: ranks on gloo over loopback, one thread each, default options. **These are CPU figures.** A GPU
+overlaps communication with compute, which a single core cannot, so expect other ratios there.
 
 Compare figures only within a table. Each is a median over interleaved rounds in fresh processes, with the lowest and
 highest round in brackets, and a run fails unless all systems reach the same losses. *Floor* is the same compute with no

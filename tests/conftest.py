@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from tests.support.ranks import TIMEOUT_SECONDS, Ranks
+from tests.support.ranks import TIMEOUT_SECONDS, WORLDS, Ranks
 from tests.support.worker import BACKENDS
 
 torch.set_num_threads(1)
@@ -22,6 +22,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="hold each loop against a second plain run, to tell a fault of the loop from one of the library",
     )
+    parser.addoption(
+        "--worlds",
+        default=WORLDS,
+        type=lambda text: tuple(map(int, text.split(","))),
+        help="comma-separated world sizes for the loops that are held against the plain model, and name none",
+    )
     parser.addoption("--hang-after", type=float, default=TIMEOUT_SECONDS, help="seconds until ranks count as hung")
 
 
@@ -36,6 +42,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_is_left() -> Iterator[None]:
+    """Wrapping a model in pytest's own process makes a world of one, which must not reach the next test."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")
@@ -55,4 +69,4 @@ def backend() -> str:
 
 @pytest.fixture
 def ranks(pools: dict, backend: str, pytestconfig: pytest.Config) -> Ranks:
-    return Ranks(pools, backend, pytestconfig.getoption("hang_after"), pytestconfig.getoption("plain_twice"))
+    return Ranks(pools, backend, *map(pytestconfig.getoption, ("hang_after", "plain_twice", "worlds")))

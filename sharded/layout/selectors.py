@@ -14,7 +14,7 @@ Named = list[tuple[str, Any]]
 
 
 def select_modules(root: nn.Module, selector: Selector, argument: str) -> list[nn.Module]:
-    """The modules that `selector` names. A glob takes the outermost match: "blocks.*" is the blocks, not their parts."""
+    """The modules that `selector` names. A glob takes the outermost match: "blocks.*" is just the blocks."""
     modules = list(root.named_modules(remove_duplicate=False))
     if _is_predicate(selector):
         found = _require(_satisfying(selector, modules), selector, modules, argument)

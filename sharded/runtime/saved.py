@@ -159,7 +159,7 @@ class CastWatcher(torch_internals.DispatchMode):
             if source is None or source.cast is not None or (model := source.model()) is None:
                 return result
             cut = model.params[source.number].spec.cut
-            if (weight.shape, weight.stride(), result.stride()) == (cut.shape, cut.strides, cut.strides):
-                if result.device == weight.device and version_of(weight) == source.version:
-                    mark_source(result, source._replace(version=0, cast=result.dtype))
+            entire = (weight.shape, weight.stride(), result.stride()) == (cut.shape, cut.strides, cut.strides)
+            if entire and result.device == weight.device and version_of(weight) == source.version:
+                mark_source(result, source._replace(version=0, cast=result.dtype))
         return result

@@ -122,7 +122,8 @@ class Watch:
         engine = self.engine
         step = max((model.steps for model in engine.models.values()), default=0) + 1
         what = engine.schedule.open.kind if engine.schedule.open else self.wish
-        missed = f"joined {_noun(what) if what else 'the others'} of step {step} after {engine.patience or engine.timeout:g} s"
+        seconds = engine.patience or engine.timeout
+        missed = f"joined {_noun(what) if what else 'the others'} of step {step} after {seconds:g} s"
         groups: dict[str, list[int]] = {}
         for rank, status in sorted(statuses.items()):
             if status is None:

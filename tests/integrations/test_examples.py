@@ -70,7 +70,7 @@ def test_preference_training_on_two_ranks_follows_one_plain_process(ranks):
         return losses, server.state_dict()
 
     def train_plain():
-        plain = {"ShardedModule": lambda module, **_: module, "all_reduce": lambda model, value, op: value}
+        plain = {"ShardedModule": lambda module, **_: module, "all_reduce": lambda model, value, op="sum": value}
         with mock.patch.multiple(sharded, **plain):
             return train()
 

@@ -13,6 +13,7 @@ from tests.support.pool import Pool, RankFailure
 from tests.support.worker import Outcome
 
 TIMEOUT_SECONDS = 120.0  # Only a hang takes this long.
+WORLDS = (1, 2, 3)
 
 
 class Ranks:
@@ -24,15 +25,17 @@ class Ranks:
         backend: str,
         timeout: float = TIMEOUT_SECONDS,
         plain_twice: bool = False,
+        worlds: Sequence[int] = WORLDS,
     ) -> None:
         self._plain_twice = plain_twice
         self._pools = pools
+        self._worlds = worlds
         self._timeout = timeout
         self.backend = backend
 
     def on(self, backend: str) -> Ranks:
         """The same, on "gloo" (point-to-point), "collectives" (gloo through the NCCL code path) or "strict"."""
-        return Ranks(self._pools, backend, self._timeout, self._plain_twice)
+        return Ranks(self._pools, backend, self._timeout, self._plain_twice, self._worlds)
 
     def run(
         self, function: Callable[..., Any], *args: Any, world: int = 2, timeout: float | None = None, **kwargs: Any
@@ -76,7 +79,7 @@ class Ranks:
         self,
         loop: Callable[[Context], Any],
         *,
-        worlds: Sequence[int] = (1, 2, 3),
+        worlds: Sequence[int] | None = None,
         stages: Sequence[int] = (2, 3),
         tolerance: float = 1e-10,
         **wrapper_options: Any,
@@ -85,7 +88,7 @@ class Ranks:
 
         Compared are what the loop returns and records, and the final weights, gradients and buffers of its models.
         """
-        for world in worlds:
+        for world in worlds or self._worlds:
             plain = self.on("gloo")._play(loop, world, None, wrapper_options)
             for stage in [None] if self._plain_twice else stages:
                 result = self._play(loop, world, stage, wrapper_options)

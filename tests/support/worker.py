@@ -24,6 +24,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from sharded import torch_internals
+
 BACKENDS = ("gloo", "collectives", "strict")
 DUMP_STACKS = signal.SIGUSR1
 
@@ -55,8 +57,13 @@ def serve(pipe: Connection, rank: int, world: int, backend: str, folder: Path, o
             job = pipe.recv_bytes()
         except EOFError:
             return
+        modules = len(sys.modules)
         answer = _run(job)
+        if torch_internals.compile_in_use():
+            torch.compiler.reset()  # The library behaves a little differently in a process that compiles.
         gc.collect()  # No model lingers into the next test, to be collected at another moment on each rank.
+        if len(sys.modules) > modules:
+            gc.freeze()  # As above, for transformers and the like.
         _flush()
         pipe.send_bytes(answer)
         if once:
