@@ -159,7 +159,7 @@ def _as_piece(shard: Tensor, cut: Cut) -> Tensor:
 def _unpack(pack: Tensor, cuts: list[Cut]) -> Sequence[Tensor]:
     sizes = [cut.piece for cut in cuts]
     if pack.is_cpu:
-        return torch.split_with_sizes_copy(pack, sizes, dim=1)  # type: ignore[func-returns-value, no-any-return]
+        return torch.split_with_sizes_copy(pack, sizes, dim=1)  # type: ignore[func-returns-value, return-value]
     # Only the form with `out` is a single kernel.
     parts = [pack.new_empty((pack.shape[0], size)) for size in sizes]
     torch.split_with_sizes_copy(pack, sizes, dim=1, out=parts)

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -131,7 +132,7 @@ def _store(launch: _Launch | None) -> dist.Store:
     return dist.PrefixStore(_fresh_prefix(store, launch), store)
 
 
-def _fresh_prefix(store: dist.Store, launch: _Launch) -> str:
+def _fresh_prefix(store: Any, launch: _Launch) -> str:
     """A prefix that rank zero picks, and hands to each rank in answer to a question that only this attempt asks.
 
     Counting restarts will not do: each node of torchrun has a count of its own.

@@ -67,13 +67,13 @@ def _common_caller(names: list[str], modules: dict[str, nn.Module]) -> str:
         if len(set(parts)) > 1:
             break
         path.append(parts[0])
-    while path and not _is_callable(modules[".".join(path)]):
+    while path and not has_forward(modules[".".join(path)]):
         path.pop()
     return ".".join(path)
 
 
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+def has_forward(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
 class _Chooser:
@@ -99,7 +99,7 @@ class _Chooser:
                 self.chosen.append(child)
                 continue
             rest = self._visit_children(child)
-            if _is_callable(child) and (rest >= self.large or id(child) in blocks):
+            if has_forward(child) and (rest >= self.large or id(child) in blocks):
                 self.chosen.append(child)
             else:
                 left += rest
@@ -116,6 +116,6 @@ def _repeated(module: nn.Module) -> list[nn.Module]:
     """The children of a container that have parameters and a sibling of their class."""
     if not isinstance(module, _CONTAINERS):
         return []
-    children = [child for child in module.children() if _is_callable(child) and any(True for _ in child.parameters())]
+    children = [child for child in module.children() if has_forward(child) and any(True for _ in child.parameters())]
     counts = Counter(map(type, children))
     return [child for child in children if counts[type(child)] > 1]

@@ -13,7 +13,7 @@ from torch import nn
 from sharded import torch_internals
 from sharded.comm.launch import default_device, init
 from sharded.errors import ShardedError
-from sharded.layout import Selector, find_units, select_modules, select_names
+from sharded.layout import Selector, find_units, has_forward, select_modules, select_names
 from sharded.module import meshes
 from sharded.recompute import is_recomputed
 from sharded.runtime import Options, Request, blanks, engine_for, model_of
@@ -165,7 +165,7 @@ def modules_to_recompute(request: Request, recompute: bool | Selector) -> list[n
         outer = {name[:at] for name in anchors for at, letter in enumerate(name) if letter == "."}
         outer |= {""} if len(anchors) > 1 else set()
         chosen = [module.get_submodule(name) for name in sorted(anchors - outer)]
-    return [one for one in chosen if not is_recomputed(one) and type(one).forward is not nn.Module.forward]
+    return [one for one in chosen if not is_recomputed(one) and has_forward(one)]
 
 
 def find_placement(request: Request, group: Any, mesh: Any, device: Any) -> Placement:

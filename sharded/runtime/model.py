@@ -88,7 +88,7 @@ class Model:
         # such as an embedding, is not worth the memory.
         sizes = Counter(self.entry("gather", unit).size for unit in self.units)
         self.spare_bytes = 2 * max((size for size, count in sizes.items() if count > 2), default=0)
-        reference = weakref.ref(self)
+        reference: weakref.ref[Any] = weakref.ref(self)
         for index, param in enumerate(self.params):
             param.cell.owner, param.cell.index = reference, index
         self.hook_handles = gradients.intercept(self)

@@ -222,7 +222,7 @@ def _lists(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             return _one_by_one(operator, args, kwargs, len(leads))
     if not shards:
         return _one_by_one(operator, args, kwargs, len(leads))
-    targets = []
+    targets: list[Shard] = []
     for at, _ in operator.written:
         targets += args[at] if at in lists and local_args[at] is not args[at] else ()
     _prepare(operator, shards, targets)

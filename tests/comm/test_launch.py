@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
@@ -58,3 +59,10 @@ def test_a_launch_that_cannot_be_joined_is_an_error_and_not_a_world_of_one(monke
     monkeypatch.setattr(launch.dist, "is_initialized", lambda: False)
     with pytest.raises(sharded.ShardedError, match=words):
         sharded.init()
+
+
+def test_ranks_that_never_start_are_named():
+    store = launch.dist.HashStore()
+    store.set_timeout(timedelta(milliseconds=20))
+    with pytest.raises(sharded.ShardedError, match=r"Ranks \[1, 2\] of 3 have not started"):
+        launch._fresh_prefix(store, launch._Launch("torchrun", 3, 0, 0))

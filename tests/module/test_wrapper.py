@@ -144,3 +144,11 @@ def test_gradients_from_before_wrapping_are_averaged_and_an_older_graph_is_refus
         return sharded.full(model.weight.grad).flatten().tolist()
 
     assert ranks.run(program) == [[0.5, 0.5]] * 2
+
+
+def test_a_scripted_activation_may_be_part_of_the_model(ranks):
+    def loop(ctx):
+        model = ctx.wrap(nn.Sequential(network(), torch.jit.script(nn.GELU())))
+        ctx.backward(model(ctx.randn(3, 4)).sum())
+
+    ranks.assert_same_as_plain(loop, worlds=(2,))

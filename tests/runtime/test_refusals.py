@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded
+from sharded.comm import World
 
 
 def wrapped(**options):
@@ -141,3 +142,17 @@ def test_an_interrupt_in_the_forward_leaves_a_world_of_one_usable(ranks):
         assert loss_of(model) == expected
 
     ranks.run(program, world=1)
+
+
+def test_a_device_that_the_group_cannot_serve_or_a_destroyed_group_is_named(ranks):
+    def program():
+        group = dist.new_group(backend="cpu:gloo")
+        world = World(group)
+        with pytest.raises(ValueError, match="no backend for cuda"):
+            world.check_device(torch.device("cuda"))
+        dist.destroy_process_group(group)
+        del group
+        with pytest.raises(sharded.ShardedError, match="process group has been destroyed"):
+            world.check_device(torch.device("cpu"))
+
+    ranks.run(program)
