@@ -140,7 +140,9 @@ def _shard_part(param: Any, traits: Traits, placement: Placement, home: torch.de
 def _replace(module: nn.Module, params: Mapping[int, Any]) -> None:
     for owner in module.modules():
         table = torch_internals.parameter_table(owner)
-        table.update({key: params[id(param)] for key, param in table.items() if id(param) in params})
+        for key, param in list(table.items()):
+            if id(param) in params:
+                table[key] = params[id(param)]
 
 
 def _move_whole_tensors(module: nn.Module, ignored: Sequence[nn.Parameter], device: torch.device) -> None:
