@@ -117,8 +117,8 @@ class Engine:
             self._drive(self.schedule.need(key))
 
     def note(self, statement: tuple[Any, ...]) -> None:
-        """Say something when the open pass closes."""
-        if self.schedule.open is not None:
+        """Say something at the open pass's closing meeting, if it has one."""
+        if self.schedule.open is not None and not self.is_settled():
             self._facts[statement] = self.schedule.me
 
     def close(self, failed: bool = False) -> list[tuple[ShardedParameter, Shard]]:
@@ -127,10 +127,12 @@ class Engine:
             return []
         ledger = self.traffic.ledger
         facts, self._facts = self._facts, {}
+        # A pass that has edits to compare cannot do without its meetings.
+        static = self._static and not facts
         if ledger is not None:
             facts |= {("failed",): self.schedule.me} if failed else closing.hand_in_the_rest(self, ledger)
         with self._guarded():
-            tally = self._drive(self.schedule.close(facts, self._static))
+            tally = self._drive(self.schedule.close(facts, static))
             self.traffic.finish_reduces()
             self.traffic.ledger, models = None, dict(self.models)
         if not self.world.alone and facts is not tally:
@@ -297,7 +299,11 @@ class Engine:
         except (Late, Fault, LeftPlan) as fault:
             raise DesyncError(self.abort(self.watch.explain(fault))) from fault.__cause__
         except BaseException as error:
-            self.abort(f"rank {self.rank} raised {error!r} while it was communicating. Restart the job.")
+            if self.world.alone:  # Nobody is out of step, so a loop that catches running out of memory can go on.
+                self.traffic.forget()
+                self._start_over()
+            else:
+                self.abort(f"rank {self.rank} raised {error!r} while it was communicating. Restart the job.")
             raise
         finally:
             self.watch.leave()

@@ -1,12 +1,14 @@
 """What cannot give the plain result raises, and names the parameter."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import sharded
-from sharded.comm import World
+from sharded.comm import Exchange, World
 
 
 def wrapped(**options):
@@ -156,3 +158,38 @@ def test_a_device_that_the_group_cannot_serve_or_a_destroyed_group_is_named(rank
             world.check_device(torch.device("cpu"))
 
     ranks.run(program)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_running_out_of_memory_in_a_gather_ends_a_job_but_not_a_world_of_one(ranks, world):
+    def program():
+        model = wrapped()
+        expected = loss_of(model).item()
+        if dist.get_rank() == 0:
+            with mock.patch.object(Exchange, "gather", side_effect=MemoryError), pytest.raises(MemoryError):
+                loss_of(model)
+        assert loss_of(model).item() == expected
+
+    errors = [outcome.error for outcome in ranks.run_throwaway(program, world=world)]
+    if world == 1:
+        assert errors == [None]
+    else:
+        assert all("rank 0 raised MemoryError() while it was communicating" in str(error) for error in errors)
+
+
+def test_a_static_model_may_hand_its_weights_to_a_kernel_or_edit_them(ranks):
+    class Clamping(nn.Linear):
+        def forward(self, x):
+            self.bias.data_ptr()
+            self.weight.data.clamp_(-0.4, 0.4)
+            return super().forward(x)
+
+    def loop(ctx):
+        model = ctx.wrap(Clamping(4, 4), static=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for _ in range(6):
+            optimizer.zero_grad()
+            ctx.backward(model(ctx.randn(2, 4)).sin().sum())
+            optimizer.step()
+
+    ranks.assert_same_as_plain(loop, worlds=(2,))
