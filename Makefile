@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Development is pinned to one torch; the package itself takes any from 2.11 on.
 TORCH ?= torch==2.13.0
 BACKENDS ?= gloo
-WORLDS ?= 1,2
+WORLDS ?= 2
 PYTEST_ARGS ?= -n 2
 
 VENV := .venv
@@ -18,9 +18,9 @@ export OMP_NUM_THREADS ?= 1
 test: setup
 	$(BIN)/python -m pytest --backends=$(BACKENDS) --worlds=$(WORLDS) $(PYTEST_ARGS)
 
-# What does not fit into the ten minutes of `make test`: the scenarios at three ranks, and on the strict backend.
+# What does not fit into the ten minutes of `make test`: the scenarios at one and three ranks, and on the strict backend.
 test-more: setup
-	$(BIN)/python -m pytest tests/scenarios --worlds=3 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/scenarios --worlds=1,3 $(PYTEST_ARGS)
 	$(BIN)/python -m pytest tests/scenarios -m every_backend --backends=strict --worlds=2 $(PYTEST_ARGS)
 
 demo: $(VENV)/.has-package
