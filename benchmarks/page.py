@@ -36,7 +36,9 @@ SECTIONS = {
         "The blue lanes are inside the top one. With one core a rank, the kernel's copying of messages also takes its "
         "time out of that lane.",
     ),
-    "deep": Section("Many small layers", "step deep --rounds 2"),
+    "deep": Section(
+        "Many small layers", "step deep --rounds 3 --systems floor sharded-3 sharded-2 fsdp2 ddp fairscale-buckets"
+    ),
     "workloads": Section("Other workloads", "step lora micro-batches recompute generate four-ranks --rounds 1"),
     "bfloat16": Section("Mixed precision", "step bfloat16 --rounds 1 --warmup 1 --steps 1"),
     "meetings": Section("Meetings, and ranks that disagree", "meetings --rounds 2 --steps 5"),
