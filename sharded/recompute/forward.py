@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import noop_context_fn
 
 from sharded.errors import ShardedError
+from sharded.layout import has_forward
 from sharded.recompute.call import NotTraced, run_eagerly, run_traced
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -112,7 +113,7 @@ def _check_module(module: object) -> None:
             f"This {name} is already recomputed. Apply recomputation once: "
             "by sharded.recompute or by ShardedModule(recompute=...), not both."
         )
-    if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+    if not has_forward(module):
         raise TypeError(f"{name} has no forward, so there is nothing to recompute. Recompute each module in it.")
 
 

@@ -36,8 +36,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 f"This optimizer holds {name} as it was before wrapping. A tensor-parallel parameter is replaced when "
                 "it is sharded, so make the optimizer after ShardedModule."
             )
-    if not shards and optimizer not in _FITTED and not gradients.UNAVERAGED:
-        return
     owners: Any = {reference() for reference in {param.cell.owner for param in shards} if reference is not None}
     models: list[Model] = sorted(owners - {None}, key=lambda model: model.id)
     # A closure runs its backward after this point.
@@ -52,9 +50,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         model.steps += 1
         model.was_read = False  # That meeting stands for the one before a write.
         model.forget_wholes()
-    if not shards and optimizer not in _FITTED:
-        return
-    if _FITTED.get(optimizer) != len(shards):
+    if _FITTED.get(optimizer, 0) != len(shards):
         _FITTED[optimizer] = len(shards)
         _fit_state(optimizer)
 
