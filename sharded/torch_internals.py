@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -112,6 +113,7 @@ def pack_by_rank(tensors: list[Tensor], size: int, out: Tensor) -> None:
 
 
 norms: Any = torch._foreach_norm
+copy_each: Any = torch._foreach_copy_
 
 # Storage
 
@@ -138,6 +140,8 @@ is_unwritten: Callable[[Tensor], bool] = _C._is_cow_tensor
 
 # In this context a view is a tensor in its own right, which is quicker to make, and edits are not counted.
 below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = _C._AutoDispatchBelowADInplaceOrView
+# Whether a gradient is zeros with no memory behind them, as that of `sgn` is.
+is_bare_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 current_graph_task: Callable[[], int] = _C._current_graph_task_id
 # Raises RuntimeError for a leaf whose gradient `torch.autograd.grad` is to return.
 will_execute: Callable[[Any], bool] = _C._will_engine_execute_node
@@ -262,6 +266,14 @@ def compile_in_use() -> bool:
     """Whether this process has called `torch.compile`."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return frames is not None and any(callable(backend) for backend in frames.cached_backends.values())
+
+
+def under_compiler() -> bool:
+    """Whether this code is being compiled, or was called by a compiled function."""
+    if torch.compiler.is_compiling():
+        return True
+    frames = traceback.walk_stack(sys._getframe()) if compile_in_use() else ()
+    return any(frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" for frame, _ in frames)
 
 
 # Fake tensors

@@ -177,10 +177,14 @@ class Backward:
                 "reduce is not part of the graph. Ask only for the gradients of inputs, as a gradient penalty does."
             )
         for at, grad in grads.items():
+            if grad is None:
+                continue
             spec = unit.params[at].spec
-            if grad is not None and grad.is_sparse:
+            if grad.is_sparse:
                 _check_dense(spec.name, grad)
-            if grad is not None and spec.part is not None and grad.shape != spec.cut.shape:
+            if torch_internals.is_bare_zeros(grad):
+                grads[at] = grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+            if spec.part is not None and grad.shape != spec.cut.shape:
                 grads[at] = spec.part.take(grad)  # It was used whole, outside the model.
         if model.syncing or self._captured is not None:
             self.open(model, reducing=True)

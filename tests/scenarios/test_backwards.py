@@ -1,5 +1,6 @@
 """Several forwards and backwards in a step: no gradient counts twice, and none is lost."""
 
+import contextlib
 import functools
 
 import pytest
@@ -157,3 +158,21 @@ def test_an_edit_to_what_the_graph_saved_raises_as_ever(ranks, edited):
         train(ctx, model)
 
     ranks.assert_same_as_plain(loop)
+
+
+@pytest.mark.parametrize("width", [4, 600], ids=["packed", "large"])
+def test_a_gradient_of_zeros_that_has_no_memory_is_reduced(ranks, width):
+    class Signs(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.sgn() + self.bias
+
+    def program():  # The plain model is no judge: it leaves those zeros in `.grad`, where nothing can add to them.
+        model = sharded.ShardedModule(Signs(width, width))
+        for syncing in (True, False, False, True):
+            with contextlib.nullcontext() if syncing else model.no_sync():
+                model(torch.ones(width)).sum().backward()
+        weight, bias = (sharded.full(param.grad) for param in model.parameters())
+        assert torch.equal(weight, torch.zeros(width, width))
+        assert torch.equal(bias, torch.full([width], 4.0))
+
+    ranks.run(program)
