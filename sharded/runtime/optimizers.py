@@ -13,6 +13,7 @@ from sharded import torch_internals
 from sharded.errors import ShardedError
 from sharded.runtime import gradients
 from sharded.tensor import Shard, ShardedParameter
+from sharded.tensor.stepping import stand_in_for
 
 if TYPE_CHECKING:
     from sharded.runtime.model import Model
@@ -27,7 +28,7 @@ def note_replaced(param: Tensor, name: str) -> None:
 
 
 @torch_internals.left_alone
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     shards = [param for param in params if type(param) is ShardedParameter]
     for param in params if len(shards) < len(params) else ():
@@ -53,6 +54,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _FITTED.get(optimizer, 0) != len(shards):
         _FITTED[optimizer] = len(shards)
         _fit_state(optimizer)
+    stand_in = stand_in_for(optimizer) if shards else None
+    return None if stand_in is None else ((stand_in, *args[1:]), kwargs)
 
 
 def _require_reduced(model: Model, params: list[Tensor]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.schedule import OPTIONAL
+from sharded.tensor.joining import bundle, is_small
 from sharded.tensor.operators import Operator
 from sharded.tensor.shard import ActsAsWhole, Shard, announce_write, require_all_reduced
 from sharded.tensor.view import ShardView
 
-_GROUP = attrgetter("spec.placement", "local.device", "local.dtype")
+_GROUP = attrgetter("spec.placement", "local.is_cpu", "local.dtype")
 
 
 def _argument(args: Any, kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -50,20 +52,31 @@ def _norms(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> 
     result = (dtype or first.dtype).to_real()
     # A part in half precision would be rounded twice.
     working = dtype or (torch.float32 if result.itemsize < 4 else None)
-    counted = [shard.local for shard in shards if shard.spec.is_counted]
-    parts = torch_internals.norms(counted, order, working) if counted else ()
-    if len(counted) < len(shards):
-        nothing = first.new_full((), math.inf if order < 0 else 0.0, dtype=(working or result).to_real())
-        found = iter(parts)
-        parts = tuple(next(found) if shard.spec.is_counted else nothing for shard in shards)
-    stacked = _from_all(torch.stack(parts), shards[0])
+    # What a rank does not answer for adds nothing to a norm.
+    nothing = first.new_full((1,), math.inf if order < 0 else 0.0)
+    rows = [shard.local if shard.spec.is_counted else nothing for shard in shards]
+    stacked = _from_all(_norm_of_each(rows, order, working), shards[0])
     totals = stacked.sum(0) if order == 0 else torch.linalg.vector_norm(stacked, order, dim=0)
     with torch_internals.below_autograd():
         return list(totals.to(result).unbind())
 
 
+def _norm_of_each(rows: list[Tensor], order: float, dtype: torch.dtype | None) -> Tensor:
+    bundles, alone = bundle([one.shape if is_small(one) else None for one in rows])
+    parts = [torch.stack(torch_internals.norms([rows[at] for at in alone], order, dtype))] if alone else []
+    for positions in bundles:
+        joined = torch.stack([rows[at] for at in positions]).reshape(len(positions), -1)
+        parts.append(torch.linalg.vector_norm(joined, order, dim=1, dtype=dtype))
+    if alone == list(range(len(rows))):
+        return parts[0]
+    places = torch.tensor([*alone, *chain.from_iterable(bundles)], device="cpu")
+    return torch.cat(parts)[places.argsort()]
+
+
 def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     order, dtype = _argument(args, kwargs, 1, "ord", 2), _argument(args, kwargs, 2, "dtype")
+    if set(map(type, args[0])) == {Shard} and len(set(map(_GROUP, args[0]))) == 1:
+        return _norms(args[0], order, dtype)
     results: list[Any] = [None] * len(args[0])
     groups: dict[Any, list[int]] = {}
     for index, tensor in enumerate(args[0]):

@@ -278,3 +278,17 @@ def test_an_overflow_in_one_shard_of_one_rank_makes_all_ranks_skip_the_step(rank
         return gradients(model)
 
     ranks.assert_same_as_plain(loop, tolerance=FLOAT32_TOLERANCE)
+
+
+@pytest.mark.parametrize("variant", [{}, {"fused": True}], ids=["loop", "fused"])
+def test_a_compiled_step_reaches_the_plain_weights(ranks, variant):
+    def loop(ctx):
+        model = wrap(ctx, Net(depth=1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, **variant)
+        step = optimizer.step if ctx.plain else torch.compile(optimizer.step, backend="eager")
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            ctx.backward(loss_of(model(batch(ctx))))
+            step()
+
+    ranks.assert_same_as_plain(loop, stages=(3,))
