@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 SHARDING = ("floor", "sharded-3", "sharded-2", "fsdp2", "fsdp2-keep")
 REPLICATING = ("ddp", "ddp-zero", "fairscale", "fairscale-buckets")
 DEEPSPEED = ("deepspeed-2", "deepspeed-3")
-SYSTEMS = (*SHARDING, *REPLICATING, *DEEPSPEED, "sharded-3-gathered")
+SOCKETS = ("sharded-3-sockets", "sharded-2-sockets")
+SYSTEMS = (*SHARDING, *SOCKETS, *REPLICATING, *DEEPSPEED, "sharded-3-gathered")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Workload:
         if system in REPLICATING:
             # They have no compute type of their own, and generate on a plain model, which is the floor.
             return not (self.bfloat16 or self.new_tokens)
-        return system in SHARDING or self.new_tokens > 0
+        return system in SHARDING + SOCKETS or self.new_tokens > 0
 
     def tiny(self) -> Workload:
         """The same kind of work in a moment and with no download, to try the benchmark itself."""
@@ -96,7 +97,9 @@ WORKLOADS = {
         steps=1,
         **_DISTILGPT2,
     ),
-    "four-ranks": Workload("GPT, 12 layers x 768", ranks=4, time_bare=True),
+    "four-ranks": Workload(
+        "GPT, 12 layers x 768", systems=("floor", "sharded-3", "sharded-3-sockets", "fsdp2"), ranks=4, time_bare=True
+    ),
     # Few weights and many tokens, so that computing a step takes about as long as its bytes do through wirefilter.
     "delayed": Workload(
         "GPT, 6 layers x 256, over a delayed link",

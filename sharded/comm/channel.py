@@ -130,7 +130,7 @@ class Sockets:
         self._closed = False
         self._token = b""
         self._addresses: Sequence[Address] = ()
-        _OPEN.add(self)
+        drop_on_fork(self)
 
     def connect(
         self,
@@ -208,9 +208,9 @@ class Sockets:
                 link.read()  # Closing with unread data resets the connection, which could lose the reason.
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
-        self._drop()
+        self.drop()
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         self._closed = True
         self._listener.close()
         self._selector.close()
@@ -263,13 +263,14 @@ def _frame(topic: str, body: Any) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
-_OPEN: weakref.WeakSet[Sockets] = weakref.WeakSet()
+_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
+# Has a forked child call `drop()`. A data loader's worker would otherwise hold the connections of a dead rank open.
+drop_on_fork = _OPEN.add
 
 
 def _drop_inherited() -> None:
-    # A data loader's worker would otherwise hold the links of a dead rank open.
-    for channel in list(_OPEN):
-        channel._drop()
+    for connections in list(_OPEN):
+        connections.drop()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""The two ways to move flat buffers: point-to-point on gloo, and collectives on NCCL and its like.
+"""The ways to move flat buffers: point-to-point among CPU ranks, and collectives on NCCL and its like.
 
 Everything is asynchronous and ordered only by `wait()`, so the order that holds on a CPU holds on a GPU.
 """
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.comm.channel import Late
+from sharded.comm.outboxes import Delivery, Outboxes
 from sharded.comm.pool import Pool
 
 Works = list[Any]
@@ -36,6 +37,7 @@ class Transport(ABC):
 
     packed_bytes: int  # A tensor with a smaller piece is packed with others.
     widens = False  # Whether a sum may be of a wider type than its buffer.
+    sends_at_once = False  # Whether a transfer is sent as it starts, and takes memory until the receivers wait for it.
 
     def __init__(self, group: Any, rank: int, size: int, device: torch.device) -> None:
         self.group, self.rank, self.size, self.device = group, rank, size, device
@@ -100,6 +102,12 @@ class PointToPoint(Transport):
         works = [self.group.send([piece], peer, 0) for peer, piece in outgoing if piece.numel()]
         return works + [self.group.recv([piece], peer, 0) for peer, piece in incoming if piece.numel()]
 
+    def share(self, data: bytes, timeout: float) -> list[bytes]:
+        """Every rank's `data`, which is of one length."""
+        table = torch.tensor([list(data)] * self.size, dtype=torch.uint8, device="cpu")
+        self.wait(self.gather([table.view(-1)]), timeout)
+        return list(map(bytes, table.tolist()))
+
     def gather(self, buffers: list[Tensor]) -> Works:
         cut = [buffer.view(self.size, -1).unbind() for buffer in buffers]
         outgoing = [(peer, pieces[self.rank]) for pieces in cut for peer in self._peers()]
@@ -124,6 +132,43 @@ class PointToPoint(Transport):
                 yield total
 
         return self.post(outgoing, incoming), sums
+
+
+class OneHost(PointToPoint):
+    """Messages go through shared memory, and through gloo once a transfer has filled its room there."""
+
+    sends_at_once = True
+
+    def __init__(self, group: Any, rank: int, size: int, device: torch.device, outboxes: Outboxes) -> None:
+        super().__init__(group, rank, size, device)
+        self.outboxes = outboxes
+
+    def post(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> Works:
+        (shared_out, rest_out), (shared_in, rest_in) = self._divide(outgoing), self._divide(incoming)
+        return [*self.outboxes.post(shared_out, shared_in), *super().post(rest_out, rest_in)]
+
+    def _divide(self, messages: list[tuple[int, Tensor]]) -> tuple[dict[int, list[Tensor]], list[tuple[int, Tensor]]]:
+        """Both ends of a message see the same sizes in the same order, and so decide alike."""
+        shared: dict[int, list[Tensor]] = {peer: [] for peer in self._peers()}
+        rest, room = [], [self.outboxes.message_bytes] * self.size
+        for peer, piece in messages:
+            if 0 < piece.nbytes <= room[peer]:
+                room[peer] -= piece.nbytes
+                shared[peer].append(piece)
+            else:
+                rest.append((peer, piece))
+        return shared, rest
+
+    def wait(self, works: Works, timeout: float) -> None:
+        for work in works:
+            if isinstance(work, Delivery):
+                work.wait(timeout)
+            else:
+                super().wait([work], timeout)
+
+    def hang_up(self) -> None:
+        self.outboxes.drop()
+        super().hang_up()
 
 
 class Collectives(Transport):

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from sharded import torch_internals
-from sharded.comm import addresses
-from sharded.comm.channel import Channel, Fault, Mirror, Sockets
+from sharded.comm import addresses, neighbours
+from sharded.comm.channel import Channel, Fault, Late, Mirror, Sockets
 from sharded.comm.launch import backend_for, default_device
-from sharded.comm.transports import Alone, Collectives, PointToPoint, Transport
-from sharded.errors import ShardedError
+from sharded.comm.transports import Alone, Collectives, OneHost, PointToPoint, Transport
+from sharded.errors import DesyncError, ShardedError
 
 _CARD_BYTES = 160
 # A backend's own timeout ends the job without a word, so it must come after the library's.
@@ -98,9 +98,7 @@ class World:
             return Alone(None, 0, 1, device)
         backend = "fake" if self.simulated else backend_for(self._live_group(), device)
         if backend == "gloo":
-            group = self._gloo(f"data/{device.type}/{hash_of(members)}", rank, size, timeout)
-            stock = device.type != "cpu" or os.environ.get("SHARDED_TRANSPORT") == "collectives"
-            return (Collectives if stock else PointToPoint)(group, rank, size, device)
+            return self._transport_on_gloo(device, members, timeout)
         group = dist.new_group(
             [self.ranks[member] for member in members],
             timeout=timedelta(seconds=timeout + _BACKEND_GRACE),
@@ -108,6 +106,21 @@ class World:
             use_local_synchronization=size < dist.get_world_size(),
         )
         return Collectives(group, rank, size, device)
+
+    def _transport_on_gloo(self, device: torch.device, members: tuple[int, ...], timeout: float) -> Transport:
+        asked = os.environ.get("SHARDED_TRANSPORT") or None
+        if asked not in (None, "sockets", "collectives"):
+            raise ValueError(f"SHARDED_TRANSPORT is {asked!r}. Set it to sockets or collectives, or leave it unset.")
+        rank, size = members.index(self.rank), len(members)
+        group = self._gloo(f"data/{device.type}/{hash_of(members)}", rank, size, timeout)
+        if device.type != "cpu" or asked == "collectives":
+            return Collectives(group, rank, size, device)
+        sockets = PointToPoint(group, rank, size, device)
+        try:
+            outboxes = neighbours.find(rank, size, lambda data: sockets.share(data, timeout), willing=asked is None)
+        except Late as late:
+            raise DesyncError("A rank died or stopped while the ranks connected. See its log.") from late.__cause__
+        return sockets if outboxes is None else OneHost(group, rank, size, device, outboxes)
 
     def host_group(self, name: str, timeout: float) -> Any:
         """A gloo group of all ranks. On first use, each of them must call this."""

@@ -48,6 +48,7 @@ class _Batch:
     transfer: Transfer
     model: Model
     cargo: Cargo
+    arrived: bool = False
     results: list[Tensor] | None = None
 
 
@@ -70,6 +71,10 @@ class Traffic:
             cargo = model.cargoes[keys] = Cargo(model, keys)
         exchange, counts = model.placement.exchange, model.counts
         exchange.pool.spare_bytes = max(exchange.pool.spare_bytes, model.spare_bytes)
+        if exchange.transport.sends_at_once:
+            # These are waited for next anyway. Their arrival tells that the ones before have been read, and are gone.
+            for earlier in self._reduces if cargo.op in REDUCES else self._gathers.values():
+                self._wait(earlier)
         with _profiled("", cargo):
             if cargo.route is None:
                 transfer = model.placement.start_gather(list(map(LOCAL, cargo.params)), [p.spec for p in cargo.params])
@@ -106,7 +111,7 @@ class Traffic:
         return taken
 
     def drop(self, key: Key) -> None:
-        self.engine.wait(self._gathers.pop(key).transfer)
+        self._wait(self._gathers.pop(key))
 
     def finish_reduces(self, leave: int = 0) -> None:
         while len(self._reduces) > leave:
@@ -130,10 +135,15 @@ class Traffic:
         self._gathers.clear()
         self._reduces.clear()
 
+    def _wait(self, batch: _Batch) -> None:
+        if not batch.arrived:
+            with _profiled(".wait", batch.cargo):
+                self.engine.wait(batch.transfer)
+            batch.arrived = True
+
     def _finish(self, batch: _Batch) -> list[Tensor]:
-        with _profiled(".wait", batch.cargo):
-            self.engine.wait(batch.transfer)
-            return batch.transfer.finish()
+        self._wait(batch)
+        return batch.transfer.finish()
 
 
 _NOTHING: Any = None

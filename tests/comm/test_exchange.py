@@ -19,7 +19,7 @@ def wholes_of(rank):
     return [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in SHAPES]
 
 
-@pytest.mark.parametrize("backend", ["gloo", "collectives"])
+@pytest.mark.parametrize("backend", ["gloo", "sockets", "collectives"])
 @pytest.mark.parametrize("world", [1, 2, 3])
 def test_gather_and_reduce_move_large_small_uneven_and_empty_tensors(ranks, world):
     def program():

@@ -34,7 +34,7 @@ class Ranks:
         self.backend = backend
 
     def on(self, backend: str) -> Ranks:
-        """The same, on "gloo" (point-to-point), "collectives" (gloo through the NCCL code path) or "strict"."""
+        """The same, on "gloo" (one host), "sockets" (as between hosts), "collectives" (NCCL's path) or "strict"."""
         return Ranks(self._pools, backend, self._timeout, self._plain_twice, self._worlds)
 
     def run(

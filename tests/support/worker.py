@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from sharded import torch_internals
 
-BACKENDS = ("gloo", "collectives", "strict")
+BACKENDS = ("gloo", "sockets", "collectives", "strict")
 DUMP_STACKS = signal.SIGUSR1
 
 
@@ -74,8 +74,8 @@ def serve(pipe: Connection, rank: int, world: int, backend: str, folder: Path, o
 def _join_group(rank: int, world: int, backend: str, folder: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.pop("SHARDED_TRANSPORT", None)
-    if backend == "collectives":
-        os.environ["SHARDED_TRANSPORT"] = "collectives"
+    if backend in ("sockets", "collectives"):
+        os.environ["SHARDED_TRANSPORT"] = backend
     if backend == "strict":
         importlib.import_module("tests.support.strict").register()
     store = dist.FileStore(str(folder / "store"), world)
