@@ -143,7 +143,8 @@ class Traffic:
 
     def _finish(self, batch: _Batch) -> list[Tensor]:
         self._wait(batch)
-        return batch.transfer.finish()
+        with _profiled(".wait", batch.cargo):
+            return batch.transfer.finish()
 
 
 _NOTHING: Any = None
