@@ -41,16 +41,15 @@ MUON = "The median step for the 8 matrices of two layers of width 128, on two ra
 SECTIONS = {
     "gpt": Section(
         "A training step",
-        "step gpt --steps 10 --together 5 --systems floor sharded-3 fsdp2 deepspeed-3 deepspeed-2 "
-        "sharded-2 fsdp2-keep ddp ddp-zero fairscale",
+        "step gpt --steps 10 --together 5 --systems floor sharded-3 sharded-3-sockets fsdp2 deepspeed-3 "
+        "sharded-2 fsdp2-keep ddp ddp-zero fairscale deepspeed-2",
         3,
         "![Step time against memory](time-and-memory.svg)\n\n![One step at stage 3](timeline.svg)\n\n"
-        "The blue lanes are inside the top one. With one core a rank, the kernel's copying of messages also takes its "
-        "time out of that lane.",
+        "The blue lanes are inside the top one. They include the copying of messages.",
     ),
     "deep": Section(
         "Many small layers",
-        "step deep --together 8 --systems floor sharded-3 sharded-2 fsdp2 ddp fairscale-buckets "
+        "step deep --together 9 --systems floor sharded-3 sharded-3-sockets sharded-2 fsdp2 ddp fairscale-buckets "
         "deepspeed-2 deepspeed-3",
         5,
     ),
@@ -75,8 +74,10 @@ SECTIONS = {
 INTRODUCTION = """# Performance
 
 `python -m benchmarks.page` writes this page. It was measured on {cores} cores of an {processor} with torch {torch} and
-Python {python}: ranks on gloo, over loopback unless a section says otherwise, one thread each, default options. **These
+Python {python}: ranks on gloo, on one host unless a section says otherwise, one thread each, default options. **These
 are CPU figures.** A GPU overlaps communication with compute, which a single core cannot, so expect other ratios there.
+On one host `sharded` sends through shared memory, and its peers over gloo's loopback sockets. `sharded-3-sockets` uses
+those sockets too, and is the better guide to several hosts.
 
 Compare figures only within a table. Each is a median over interleaved rounds in fresh processes, with the lowest and
 highest round in brackets, and a run fails unless all systems reach the same losses. With `--together N`, each N systems
