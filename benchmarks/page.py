@@ -37,6 +37,8 @@ HIDDEN = (
     "1 - overhead / bare, or 0. *Blocked* is the time that rank zero waited for other ranks in a step."
 )
 MUON = "The median step for the 8 matrices of two layers of width 128, on two ranks. It is almost all arithmetic."
+# At the workload's own size, such a processor takes most of a minute a step.
+FEW_TOKENS = " --rows 1 --length 16" if report.lacks_bfloat16() else ""
 
 SECTIONS = {
     "gpt": Section(
@@ -55,7 +57,7 @@ SECTIONS = {
     ),
     "lora": Section("LoRA", "step lora --together 3", 3),
     "micro-batches": Section("Micro-batches", "step micro-batches --together 3", 2),
-    "bfloat16": Section("Mixed precision", "step bfloat16 --together 3", 3),
+    "bfloat16": Section("Mixed precision", f"step bfloat16 --together 3{FEW_TOKENS}", 3),
     "recompute": Section("Recomputation", "step recompute --together 3", 2),
     "generate": Section(
         "Generation",
@@ -73,9 +75,11 @@ SECTIONS = {
 
 INTRODUCTION = """# Performance
 
-`python -m benchmarks.page` writes this page. It was measured on {cores} cores of an {processor} with torch {torch} and
-Python {python}: ranks on gloo, on one host unless a section says otherwise, one thread each, default options. **These
-are CPU figures.** A GPU overlaps communication with compute, which a single core cannot, so expect other ratios there.
+`python -m benchmarks.page` writes this page. It was measured on {cores} cores of an {processor},
+with torch {torch} and Python {python}: ranks on gloo, on one host unless a section says otherwise, one thread each,
+default options. **These are CPU figures.** A GPU overlaps communication with compute, which a single core cannot, so
+expect other ratios there.
+
 On one host `sharded` sends through shared memory, and its peers over gloo's loopback sockets. `sharded-3-sockets` uses
 those sockets too, and is the better guide to several hosts.
 

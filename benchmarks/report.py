@@ -44,12 +44,22 @@ def table(rows: Sequence[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def machine() -> dict[str, Any]:
+def _about_processor(*fields: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(fields)), "")
+
+
+def lacks_bfloat16() -> bool:
+    """Whether the processor is known to have no instructions for it, as x86 or Arm list them."""
+    flags = _about_processor("flags", "Features")
+    return bool(flags) and "bf16" not in flags
+
+
+def machine() -> dict[str, Any]:
+    name = _about_processor("model name") or platform.machine()
     return {
-        "processor": names[0] if names else platform.machine(),
+        "processor": name + (" without bfloat16 instructions" if lacks_bfloat16() else ""),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "python": platform.python_version(),
         "torch": importlib.metadata.version("torch"),
