@@ -41,9 +41,10 @@ def on_like_lists(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     for at, _ in operator.written:
         targets += args[at] if at in lists and local_args[at] is not args[at] else ()
     prepare(operator, shards, targets)
-    if operator.name in _WITH_NUMBERS and len(args) == 2 and not kwargs:
-        local_args[1] = _as_tensors(args[1], local_args[0]) or local_args[1]
-    result = operator.func(*local_args, **kwargs)
+    func, has_numbers = operator.func, operator.name in _WITH_NUMBERS and len(args) == 2 and not kwargs
+    if has_numbers and (scalars := _as_tensors(args[1], local_args[0])):
+        func, local_args[1] = getattr(torch, operator.name), scalars  # The form that was called may take only numbers.
+    result = func(*local_args, **kwargs)
     return None if operator.written else list(map(Shard, result, specs))
 
 

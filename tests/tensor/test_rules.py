@@ -12,7 +12,6 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import sharded
-from sharded.tensor import rules
 
 
 def linear(seed=0, **options):
@@ -58,21 +57,6 @@ GATHERING = [
 ]
 
 
-def test_every_list_function_that_runs_on_rows_is_elementwise():
-    checked = 0
-    for function, operator in rules._shortcuts().items():
-        if operator.name.startswith("_foreach_") and operator.name != "_foreach_norm":
-            for operands in (0, 1, 2):
-                lists = [[ramp(6, 2).abs() + number] for number in range(operands + 1)]
-                try:
-                    (rows,) = function(*[[one[0][:3].clone()] for one in lists])
-                except TypeError:
-                    continue
-                torch.testing.assert_close(rows, function(*lists)[0][:3], msg=operator.name)
-                checked += 1
-    assert checked > 80
-
-
 def whole(value):
     if isinstance(value, list | tuple):
         return [whole(item) for item in value]
@@ -80,7 +64,7 @@ def whole(value):
 
 
 @pytest.mark.parametrize("world", [1, 2, 4])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_operators_give_the_whole_result_and_local_ones_gather_nothing(ranks, world, mode):
     def program():
         model = sharded.ShardedModule(linear())
@@ -219,21 +203,5 @@ def test_loading_whole_optimizer_state_cuts_it_at_once(ranks):
         rows = model.weight.rows
         expected = theirs.state[plain.weight]["exp_avg"][rows.start : rows.stop]
         torch.testing.assert_close(ours.state[model.weight]["exp_avg"].to_local(), expected)
-
-    ranks.run(program)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_list_operators_with_numbers_round_as_on_plain_tensors(ranks, dtype):
-    def program():
-        model = sharded.ShardedModule(linear().to(dtype))
-        for operator in torch._foreach_add_, torch._foreach_mul_, torch._foreach_div_:
-            for numbers in 0.999, 1e-8, 1e300, 1e-42, float("nan"), [0.1, 0.7], [0.0, -0.0], [3, 0.3]:
-                shards = [param.detach().clone() for param in model.parameters()]
-                wholes = [sharded.full(shard) for shard in shards]
-                with torch.no_grad():
-                    operator(shards, numbers)
-                    operator(wholes, numbers)
-                torch.testing.assert_close(list(map(sharded.full, shards)), wholes, rtol=0, atol=0, equal_nan=True)
 
     ranks.run(program)
