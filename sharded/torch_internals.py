@@ -6,7 +6,7 @@ import contextlib
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -47,6 +47,20 @@ def make_wrapper(
     # Keywords would take a third longer, and there is a call for every gradient.
     wrapper: T = _make_wrapper(cls, shape, strides, offset, None, like.dtype, _DENSE, like.device, False, requires_grad)
     return wrapper
+
+
+def copy_lazy_signs(source: Tensor, target: Tensor) -> None:
+    """Mark `target` as conjugated or negated where `source` is."""
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
+
+
+@contextlib.contextmanager
+def heeding_lazy_signs() -> Iterator[None]:
+    """Inside `__torch_dispatch__` those marks are ignored, also those that a kernel such as `pinv` sets for itself."""
+    exclude = _C._SetExcludeDispatchKeyGuard
+    with exclude(_C.DispatchKey.Conjugate, False), exclude(_C.DispatchKey.Negative, False):
+        yield
 
 
 def become(tensor: Tensor, other: Tensor) -> None:

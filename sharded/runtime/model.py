@@ -94,6 +94,7 @@ class Model:
         sizes = Counter(self.entry("gather", unit).size for unit in self.units if self.options.stage == 3)
         self.spare_bytes = 2 * max((size for size, count in sizes.items() if count > 2), default=0)
         reference: weakref.ref[Any] = weakref.ref(self)
+        hash(reference)  # Parameters may outlive the model, and a dead reference has a hash only if it had one before.
         for index, param in enumerate(self.params):
             param.cell.owner, param.cell.index = reference, index
         self.hook_handles = gradients.intercept(self)

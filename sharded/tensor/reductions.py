@@ -120,6 +120,15 @@ def _total(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
     return rule
 
 
+def _sum(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = kwargs.get("dtype") or args[0].dtype
+    if result not in (torch.float16, torch.bfloat16):
+        return _total(torch.sum)(operator, args, kwargs)
+    # A part in half precision would be rounded twice, and could overflow where the sum does not.
+    total = _total(torch.sum)(operator, args, {**kwargs, "dtype": torch.float32})
+    return total if total is NotImplemented else total.to(result)
+
+
 def _mean(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if (kwargs.get("dtype") or args[0].dtype) not in (torch.float32, torch.float64):
         return NotImplemented  # In half precision the sum could overflow where the mean does not.
@@ -145,7 +154,7 @@ def _overflow_check(operator: Operator, args: Any, kwargs: dict[str, Any]) -> An
 RULES: dict[str, Callable[..., Any]] = {
     "_foreach_norm": _foreach_norm,
     "linalg_vector_norm": _vector_norm,
-    "sum": _total(torch.sum),
+    "sum": _sum,
     "mean": _mean,
     "any": _total(torch.any),
     "all": _total(torch.all),

@@ -27,6 +27,8 @@ from sharded.tensor.view import ShardView, view_of
 
 # Elementwise, though torch does not tag them so.
 _ELEMENTWISE = {"copy", "_to_copy", "fill", "zero", "masked_fill", "clone", "floor_divide", "isclose"}
+# Views, though their schemas do not say so.
+_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # These read only the shape of their first argument.
 _LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _SHAPE_ONLY = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like"}
@@ -98,8 +100,10 @@ def _choose_rule(func: Any, name: str) -> Rule:
         return _refuse
     if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return _decompose  # Only inference mode lets these come this far.
-    if func.is_view:
+    if func.is_view or name in _VIEWS:
         return lambda operator, args, kwargs: view_of(func, args, kwargs)
+    if torch.Tag.data_dependent_output in func.tags:
+        return _decline  # `equal` is tagged pointwise, but gives one answer for all rows.
     return _elementwise if torch.Tag.pointwise in func.tags or name.rstrip("_") in _ELEMENTWISE else _decline
 
 
@@ -115,7 +119,8 @@ def _decline(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _decompose(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    return operator.func.decompose(*args, **kwargs)
+    with torch_internals.heeding_lazy_signs():
+        return operator.func.decompose(*args, **kwargs)
 
 
 def _refuse(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -217,7 +222,8 @@ def _on_wholes(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         whole = wholes[id(source.local)]
         stand_ins[id(operand)] = operand.cut_out(whole) if isinstance(operand, ShardView) else whole
     whole_args, whole_kwargs = torch_internals.map_tensors(ActsAsWhole, lambda t: stand_ins[id(t)], (args, kwargs))
-    result = operator.func(*whole_args, **whole_kwargs)
+    with torch_internals.heeding_lazy_signs():
+        result = operator.func(*whole_args, **whole_kwargs)
 
     edited = [target for target in targets if isinstance(target, ActsAsWhole)]
     sources = [_source(target) for target in edited]

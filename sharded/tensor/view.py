@@ -25,6 +25,7 @@ class ShardView(ActsAsWhole):
             self = torch_internals.make_wrapper(
                 cls, outline.shape, outline.stride(), like, int(outline.storage_offset())
             )
+        torch_internals.copy_lazy_signs(outline, self)
         self.source, self.cut_out, self.outline = source, cut_out, outline
         return self
 

@@ -1,6 +1,7 @@
 """A shard gives the whole tensor's result for any operator, and gathers only where it must."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -14,9 +15,9 @@ from torch import nn
 import sharded
 
 
-def linear(seed=0, **options):
+def linear(seed=0, dtype=torch.float64, **options):
     torch.manual_seed(seed)
-    return nn.Linear(4, 5, dtype=torch.float64, **options)
+    return nn.Linear(4, 5, dtype=dtype, **options)
 
 
 def ramp(*shape):
@@ -49,9 +50,11 @@ GATHERING = [
     lambda t: [t[1], t[:, 1:3], t[torch.tensor([4, 0])], t[t > 0], t.reshape(2, 10), *t.split(2), t.T.contiguous()],
     lambda t: [torch.cat([t, t]), torch.linalg.svdvals(t), *t.topk(2, dim=0)],
     lambda t: [t.tolist(), torch.tensor(t.numpy()), t[0, 0].item(), torch.equal(t, ramp(5, 4))],
+    lambda t: [torch.equal(t, t * 1), torch.equal(t, t.clone().index_fill_(0, torch.tensor(4), 9)), t.allclose(t * 1)],
     lambda t: ramp(5, 4).add_(t),
     lambda t: [torch._foreach_add_([ramp(5, 4)], [t]), torch._foreach_mul_([t], t.sum(0)[0]), torch._foreach_max([t])],
     lambda t: t[3].fill_(2) + t[2:].T.mul_(3).sum() + t.view(-1)[::3].add_(t[0, 1]).sum(),
+    lambda t: [torch.kron(ramp(5, 1), ramp(1, 4), out=t), t.unsafe_split(2)[1].mul_(2)],
     lambda t: t.index_put_((torch.tensor([0, 4]),), ramp(4)).tril_(),
     lambda t: [torch.manual_seed(1) and None, nn.init.orthogonal_(t), nn.init.trunc_normal_(t), t * torch.rand_like(t)],
 ]
@@ -108,6 +111,54 @@ def test_a_nan_in_the_rows_of_one_rank_reaches_every_norm(ranks):
         return [bool(shard.norm(order).isnan()) for order in (2, float("inf"))]
 
     assert ranks.run(program) == [[True, True]] * 2
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.bfloat16, 256), (torch.float16, 60000)])
+def test_a_sum_in_half_precision_is_rounded_once(ranks, dtype, large):
+    def program():
+        values = torch.tensor([large, large, 1, -large, -large], dtype=dtype)
+        model = sharded.ShardedModule(linear(dtype=dtype))
+        total = model.bias.detach().copy_(values).sum()
+        return total.dtype, total.item()
+
+    assert ranks.run(program) == [(dtype, 1.0)] * 2
+
+
+def test_a_parameter_that_outlives_its_model_can_be_edited_and_stepped(ranks):
+    def program():
+        weights = [sharded.ShardedModule(linear()).weight, linear().weight]
+        gc.collect()
+        assert weights[0].owner() is None
+        for weight in weights:
+            weight.data.mul_(2)
+            weight.grad = ramp(5, 4)
+            torch.optim.SGD([weight], lr=0.5).step()
+        torch.testing.assert_close(sharded.full(weights[0].detach()), weights[1])
+
+    ranks.run(program)
+
+
+CONJUGATING = [
+    lambda t: [t.conj() * t, t.conj().sum(), t.mH @ t, t.mH.contiguous(), torch.linalg.vecdot(t, t), torch.fft.hfft(t)],
+    lambda t: [t.conj().imag * 2, t.conj()[1].exp(), t.conj().conj() + 1, torch.view_as_real(t.conj().resolve_conj())],
+    lambda t: [t.conj().add_(1j), t.conj().imag.add_(2), t.conj()[0].copy_(t[1]), t.mul_(t.conj().clone())],
+    lambda t: [torch.linalg.pinv(t), torch.linalg.lstsq(t, t.conj()).solution],
+    lambda t: [t.conj().data * 1, t.conj().detach() * 1, copy.deepcopy(t.conj()) * 1, t.conj().is_conj()],
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_lazy_conjugate_is_conjugated(ranks, mode):
+    def program():
+        plain = linear(dtype=torch.complex128)
+        model = sharded.ShardedModule(copy.deepcopy(plain))
+        for number, operator in enumerate(CONJUGATING):
+            with mode():
+                shard, tensor = model.weight.detach() * (1 + 2j), plain.weight.detach() * (1 + 2j)
+                actual, expected = whole([operator(shard), shard]), whole([operator(tensor), tensor])
+            torch.testing.assert_close(actual, expected, msg=lambda text, n=number: f"operator {n}: {text}")
+
+    ranks.run(program)
 
 
 def test_weights_swapped_in_and_out_through_data_come_back(ranks):
