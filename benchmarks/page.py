@@ -68,7 +68,7 @@ SECTIONS = {
     "delayed": Section("A link with delay", "step delayed", 2, HIDDEN),
     "meetings": Section("Meetings, and ranks that disagree", "meetings --steps 5", 2),
     "host": Section("Host time and growth", "host", 9),
-    "optimizer": Section("The optimizer on many small parameters", "optimizer", 3),
+    "optimizer": Section("The optimizer on many small parameters", "optimizer", 9),
     "muon": Section("Muon", "muon", 2, MUON),
     "checkpoint": Section("Checkpoints", "checkpoint --megabytes 100 1000", 3),
 }
