@@ -6,9 +6,11 @@ They meet on Unix sockets whose names exist in one network namespace only, and b
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import socket
 import struct
+import sys
 from collections.abc import Callable
 from io import FileIO
 
@@ -17,6 +19,7 @@ from sharded.comm.outboxes import FILE_BYTES, Outboxes
 MAX_RANKS = 32  # Each rank keeps a few files open for each other one.
 _RANK = struct.Struct("<i")
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
+_CLOSE_ON_EXEC = 1
 
 
 def find(rank: int, size: int, share: Callable[[bytes], list[bytes]], willing: bool) -> Outboxes | None:
@@ -28,13 +31,21 @@ def find(rank: int, size: int, share: Callable[[bytes], list[bytes]], willing: b
         for step in (search.listen, search.call, search.answer):
             worked = False
             with contextlib.suppress(OSError):
-                worked = willing and hasattr(os, "memfd_create") and step()
+                worked = willing and sys.platform == "linux" and step()
             if not worked:
                 opened.close()  # Now, since another rank may be waiting on one of these connections.
             if b"\0" in share(bytes([worked])):
                 return None
         opened.pop_all()
         return Outboxes(search.file, search.links)
+
+
+def _memory_file() -> FileIO:
+    # From the C library, since Pythons that were built for old systems, as conda's are, lack `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (descriptor := create(b"sharded outbox", _CLOSE_ON_EXEC)) < 0:
+        raise OSError("This system gives no file in memory.")
+    return FileIO(descriptor, "r+")
 
 
 class _Search:
@@ -47,7 +58,7 @@ class _Search:
         self.links: dict[int, tuple[socket.socket, FileIO]] = {}
 
     def listen(self) -> bool:
-        self.file = self.keep(FileIO(os.memfd_create("sharded outbox"), "r+"))
+        self.file = self.keep(_memory_file())
         self.file.truncate(FILE_BYTES)
         self.listener = self.keep(socket.socket(socket.AF_UNIX))
         self.listener.bind(self.addresses[self.rank])

@@ -1,10 +1,12 @@
 """Ranks on one host send through shared memory, and through sockets wherever they cannot."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import socket
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -99,6 +101,10 @@ def failing(owner, name):
     return mock.patch.object(owner, name, side_effect=OSError("refused"))
 
 
+def c_library(**functions):
+    return mock.patch.object(ctypes, "CDLL", return_value=SimpleNamespace(**functions))
+
+
 @contextlib.contextmanager
 def small_files():
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -111,7 +117,8 @@ def small_files():
 
 OBSTACLES = {
     "asked": lambda: mock.patch.dict(os.environ, SHARDED_TRANSPORT="sockets"),
-    "no memory file": lambda: failing(os, "memfd_create"),
+    "old C library": c_library,
+    "no memory file": lambda: c_library(memfd_create=lambda name, flags: -1),
     "file size limit": small_files,
     "another user": lambda: mock.patch.object(os, "geteuid", return_value=os.geteuid() + 1),
     "no descriptor passes": lambda: failing(socket, "recv_fds"),
@@ -131,6 +138,18 @@ def test_all_ranks_use_sockets_if_one_cannot_share_memory(ranks, obstacle, hinde
         world.close("done", orderly=True)
 
     ranks.run(program, world=3)
+
+
+def test_a_python_without_memfd_create_shares_memory_too(ranks):
+    def program():
+        with mock.patch.dict(vars(os)):
+            vars(os).pop("memfd_create", None)
+            world, exchange = connect()
+        assert type(exchange.transport) is OneHost
+        assert not os.get_inheritable(exchange.transport.outboxes._file.fileno())
+        world.close("done", orderly=True)
+
+    ranks.run(program)
 
 
 def test_an_unknown_transport_is_refused(ranks):
