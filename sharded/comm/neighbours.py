@@ -6,7 +6,6 @@ They meet on Unix sockets whose names exist in one network namespace only, and b
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import socket
 import struct
@@ -15,11 +14,11 @@ from collections.abc import Callable
 from io import FileIO
 
 from sharded.comm.outboxes import FILE_BYTES, Outboxes
+from sharded.comm.pages import memory_file
 
 MAX_RANKS = 32  # Each rank keeps a few files open for each other one.
 _RANK = struct.Struct("<i")
 _CREDENTIALS = struct.Struct("iII")  # Process, user and group.
-_CLOSE_ON_EXEC = 1
 
 
 def find(rank: int, size: int, share: Callable[[bytes], list[bytes]], willing: bool) -> Outboxes | None:
@@ -40,14 +39,6 @@ def find(rank: int, size: int, share: Callable[[bytes], list[bytes]], willing: b
         return Outboxes(search.file, search.links)
 
 
-def _memory_file() -> FileIO:
-    # From the C library, since Pythons that were built for old systems, as conda's are, lack `os.memfd_create`.
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    if create is None or (descriptor := create(b"sharded outbox", _CLOSE_ON_EXEC)) < 0:
-        raise OSError("This system gives no file in memory.")
-    return FileIO(descriptor, "r+")
-
-
 class _Search:
     """Each step is over on all ranks before the next begins. What they open is closed with `opened`."""
 
@@ -58,7 +49,7 @@ class _Search:
         self.links: dict[int, tuple[socket.socket, FileIO]] = {}
 
     def listen(self) -> bool:
-        self.file = self.keep(_memory_file())
+        self.file = self.keep(memory_file("sharded outbox"))
         self.file.truncate(FILE_BYTES)
         self.listener = self.keep(socket.socket(socket.AF_UNIX))
         self.listener.bind(self.addresses[self.rank])

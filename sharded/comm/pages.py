@@ -1,4 +1,4 @@
-"""What the C library knows of host memory, for avoiding page faults."""
+"""What the C library knows of host memory, for sharing it and for avoiding page faults."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import ctypes
 import functools
 import mmap
 import sys
+from io import FileIO
 from typing import Any
+
+_CLOSE_ON_EXEC = 1
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:
@@ -19,6 +22,14 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 def is_in_heap(address: int) -> bool:
     """Whether malloc took it from its main heap, and not from a mapping of its own."""
     return sys.platform == "linux" and address < (_libc().sbrk(ctypes.c_ssize_t(0)) or 0)
+
+
+def memory_file(name: str) -> FileIO:
+    """As `os.memfd_create`, which Pythons lack that were built for old systems, as conda's are."""
+    create = getattr(_libc(), "memfd_create", None)
+    if create is None or (descriptor := create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError("This system gives no file in memory.")
+    return FileIO(descriptor, "r+")
 
 
 @functools.cache

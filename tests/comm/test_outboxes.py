@@ -1,7 +1,6 @@
 """Ranks on one host send through shared memory, and through sockets wherever they cannot."""
 
 import contextlib
-import ctypes
 import os
 import resource
 import socket
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded
-from sharded.comm import Item, Late, World, outboxes
+from sharded.comm import Item, Late, World, outboxes, pages
 from sharded.comm.exchange import Exchange
 from sharded.comm.transports import OneHost, PointToPoint
 from sharded.layout import Cut
@@ -102,7 +101,7 @@ def failing(owner, name):
 
 
 def c_library(**functions):
-    return mock.patch.object(ctypes, "CDLL", return_value=SimpleNamespace(**functions))
+    return mock.patch.object(pages, "_libc", return_value=SimpleNamespace(**functions))
 
 
 @contextlib.contextmanager
