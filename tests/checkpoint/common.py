@@ -50,7 +50,8 @@ class Net(nn.Module):
 
     def forward(self, tokens):
         x = self.frozen(self.embed(tokens)) + self.row
-        x = self.norm(x + self.conv(x[..., None]).mean((2, 3))[..., None])
+        # Without tanh, the norm would cancel the bias, whose gradient would be rounding noise, which Adam magnifies.
+        x = self.norm(x + self.conv(x[..., None]).tanh().mean((2, 3))[..., None])
         return self.head(self.counter(self.drop(x)) * self.scale)
 
 
