@@ -13,6 +13,8 @@ Runs = dict[str, list[dict[str, Any]]]  # for each system, what `measure` return
 
 def loss_mismatches(workload: Workload, runs: Runs) -> list[str]:
     """Hold every run's losses against one system's. The floor averages no gradients, so only its first one counts."""
+    if workload.fake_ranks:  # The floor's weights are not one rank's rows over and over.
+        runs = {system: rounds for system, rounds in runs.items() if system != "floor"} or runs
     reference = next((system for system in runs if system != "floor"), "floor")
     expected = runs[reference][0]["losses"]
     lines = []
@@ -33,7 +35,7 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, dict[str, Any]]:
             name: statistics.median(result["peaks"][name] for result in rounds if name in result["peaks"])
             for name in rounds[0]["peaks"]
         }
-        tokens = workload.tokens_a_rank * rounds[0]["ranks"]
+        tokens = workload.tokens_a_rank * (1 if workload.fake_ranks else rounds[0]["ranks"])
         figure = figures[system] = {"seconds": seconds, "tokens_per_second": tokens / seconds["median"], **peaks}
         figure["fastest_seconds"] = min(min(result["seconds"]) for result in rounds)
         if bound := rounds[0].get("bound"):
@@ -61,7 +63,8 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, dict[str, Any]]:
 
 def describe(workload: Workload, runs: Runs) -> str:
     rounds = next(iter(runs.values()))
-    where = f"{rounds[0]['ranks']} ranks on {rounds[0]['device']}"
+    ranks = "1 rank" if rounds[0]["ranks"] == 1 else f"{rounds[0]['ranks']} ranks"
+    where = f"{f'one of {workload.fake_ranks} fake ranks' if workload.fake_ranks else ranks} on {rounds[0]['device']}"
     return f"{workload.about}; {workload.tokens_a_rank} tokens a rank; {where}; {len(rounds)} x {workload.steps} steps"
 
 

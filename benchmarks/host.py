@@ -11,14 +11,11 @@ does. So here its gathers and reduces return at once, for both systems. --stock-
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import statistics
 import time
 import tracemalloc
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -26,21 +23,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sharded
-from benchmarks import report
+from benchmarks import fakes, report
 from benchmarks.launch import interleave
 
 SYSTEMS = ("plain", "sharded", "fsdp2")
 ROWS, WIDTH = 1024, 4
 WARMUP = 3
-# The methods of a process group that gather or reduce, under their present and their older names.
-COLLECTIVES = (
-    *("all_gather_single", "all_gather_single_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
-    *("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
-)
 
 
 class Unit(nn.Module):
@@ -70,30 +60,15 @@ def main(argv: list[str] | None = None) -> None:
 
     added = []
     for world_size in args.worlds:
-        with fake_group(world_size, args.stock_group):
+        with fakes.group(world_size, args.stock_group):
             added += added_time(args.layers, args.rounds, args.steps, device)
     print(f"Host time added to each of {args.layers} units\n\n{report.table(list(map(show_added, added)))}\n")
 
-    with fake_group(args.worlds[0], args.stock_group):
+    with fakes.group(args.worlds[0], args.stock_group):
         grown = growth(args.layers, args.rounds, args.steps, device)
     print(f"Ten times the layers, at W = {args.worlds[0]}\n\n{report.table(list(map(show_growth, grown)))}")
     settings = {"layers": args.layers, "device": args.device, "stock_group": args.stock_group}
     report.write_json(args.json, **settings, added=added, growth=grown)
-
-
-@contextlib.contextmanager
-def fake_group(world_size: int, stock: bool) -> Iterator[None]:
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    finished = dist.all_reduce(torch.zeros(1), async_op=True)
-    try:
-        with contextlib.ExitStack() as patches:
-            for name in COLLECTIVES:
-                if hasattr(dist.ProcessGroup, name) and not stock:
-                    patches.enter_context(mock.patch.object(dist.ProcessGroup, name, lambda *_, **__: finished))
-            yield
-    finally:
-        gc.collect()  # Models go before their process group.
-        dist.destroy_process_group()
 
 
 def build(layers: int, device: torch.device) -> nn.Sequential:

@@ -150,8 +150,9 @@ def _run_rank(order: dict[str, Any]) -> None:
 
     result = pkgutil.resolve_name(order["function"])(device, **order["arguments"])
     Path(order["folder"], f"{rank}.json").write_text(json.dumps(result))
-    dist.barrier()
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
     turns.pass_on()
 
 

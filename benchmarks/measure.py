@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded
-from benchmarks import turns
+from benchmarks import fakes, turns
 from benchmarks.memory import peak_resident_bytes, peak_tensor_bytes
 from benchmarks.systems import SET_UP, Job, Trainer
 from benchmarks.workloads import Workload
@@ -27,6 +27,13 @@ _MESSAGE_BYTES = 4 * 2**20
 def measure(device: torch.device, workload: dict[str, Any], system: str, count_tensors: bool) -> dict[str, Any]:
     """Times and peaks are those of the worst rank, and losses are means over the ranks."""
     work = Workload(**workload)
+    if not work.fake_ranks:
+        return _measure(device, work, system, count_tensors)
+    with fakes.group_of_twins(work.fake_ranks):
+        return _measure(device, work, system, count_tensors)
+
+
+def _measure(device: torch.device, work: Workload, system: str, count_tensors: bool) -> dict[str, Any]:
     job = build(work, device)
     trainer = SET_UP[system](job)
     data = torch.Generator().manual_seed(1 + dist.get_rank())
@@ -70,7 +77,7 @@ def measure(device: torch.device, workload: dict[str, Any], system: str, count_t
     return result | {
         "seconds": seconds,
         "warmup_seconds": warmup_seconds,
-        "losses": [total / dist.get_world_size() for total in totals],
+        "losses": [total / (1 if work.fake_ranks else dist.get_world_size()) for total in totals],
         "peaks": dict(zip(peaks, over_ranks(list(peaks.values()), dist.ReduceOp.MAX, device), strict=True)),
         "ranks": dist.get_world_size(),
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
@@ -88,7 +95,8 @@ def build(work: Workload, device: torch.device) -> Job:
     if work.pretrained:
         module = GPT2LMHeadModel.from_pretrained(work.pretrained, **no_dropout)
     else:
-        sizes = {"n_layer": work.layers, "n_embd": work.width, "n_head": 2, "vocab_size": work.vocabulary}
+        sizes = {"n_layer": work.layers, "n_embd": work.width, "vocab_size": work.vocabulary}
+        sizes["n_head"] = max(2, work.width // 64)
         module = GPT2LMHeadModel(GPT2Config(bos_token_id=1, eos_token_id=1, **sizes, **no_dropout))
     block = type(module.transformer.h[0])
     if work.lora:

@@ -3,6 +3,7 @@
     python -m benchmarks.step                                  # the main workload
     python -m benchmarks.step all --json runs/step.json
     python -m benchmarks.step deep --systems sharded-3 fsdp2 --rounds 5
+    python -m benchmarks.step --fake-ranks 8                   # on one GPU, as the first of eight
     torchrun --nproc-per-node=8 -m benchmarks.step             # on torchrun's ranks, and on GPUs if there are any
 
 In each round, each system gets fresh processes, warms up, and is timed for a few steps of fused AdamW. A figure is the
@@ -75,6 +76,13 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, dict[st
         metavar="N",
         help="keep N systems alive at a time, taking turns at each step: steadier ratios, for N times the memory",
     )
+    parser.add_argument(
+        "--fake-ranks",
+        type=report.positive,
+        metavar="W",
+        help="one process plays the first of W ranks, and each collective is one copy: the cost of copies and launches",
+    )
+    parser.add_argument("--untrained", action="store_true", help="random weights in place of a download")
     sizes = ("ranks", "warmup", "steps", "layers", "width", "rows", "length")
     for size in sizes:
         parser.add_argument(f"--{size}", type=report.positive, metavar="N", help="in place of the workload's own")
@@ -82,7 +90,14 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, dict[st
     if args.ranks and under_torchrun():
         parser.error("Under torchrun the ranks are torchrun's. Leave --ranks out.")
 
+    if args.fake_ranks and (args.ranks or under_torchrun()):
+        parser.error("--fake-ranks runs in one process. Leave --ranks out, and start it with plain python.")
+
     changes: dict[str, Any] = {size: getattr(args, size) for size in (*sizes, "together") if getattr(args, size)}
+    if args.fake_ranks:
+        changes |= {"fake_ranks": args.fake_ranks, "ranks": 1, "time_bare": False}
+    if args.untrained:
+        changes["pretrained"] = None
     if args.systems:
         changes["systems"] = tuple(dict.fromkeys(args.systems))
     if args.count_tensors is not None:
@@ -92,6 +107,14 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, dict[st
         if name not in WORKLOADS:
             parser.error(f"There is no workload {name}. Pass all, or some of: {' '.join(WORKLOADS)}.")
         workload = dataclasses.replace(WORKLOADS[name].tiny() if args.tiny else WORKLOADS[name], **changes)
+        if args.fake_ranks and workload.delay_ms:
+            if args.workloads == ["all"]:
+                continue
+            parser.error(f"The workload {name} runs on two CPU ranks. Leave --fake-ranks out.")
+        if args.fake_ranks and not args.systems:
+            workload = dataclasses.replace(workload, systems=tuple(filter(workload.can_run, workload.systems)))
+        if args.untrained and WORKLOADS[name].pretrained:
+            workload = dataclasses.replace(workload, about=f"{workload.about}, with random weights")
         if unfit := [system for system in workload.systems if not workload.can_run(system)]:
             parser.error(f"{' and '.join(unfit)} cannot run the workload {name}. Choose other --systems.")
         if workload.delay_ms and args.workloads != ["all"] and (workload.ranks != 2 or args.device == "cuda"):

@@ -23,6 +23,7 @@ class Workload:
     hugging_face: bool = False  # GPT-2 from transformers, in place of the examples' GPT
     pretrained: str | None = None
     lora: bool = False
+    fake_ranks: int = 0  # one process plays the first of so many ranks
     rows: int = 2  # sequences in one micro-batch of one rank
     length: int = 128
     micro_batches: int = 1
@@ -52,6 +53,8 @@ class Workload:
         return not (self.hugging_face or self.bfloat16 or self.recompute or self.micro_batches > 1)
 
     def can_run(self, system: str) -> bool:
+        if self.fake_ranks and system in (*REPLICATING, *DEEPSPEED, *SOCKETS):
+            return False
         if system in DEEPSPEED:
             return self.is_simple
         if system in REPLICATING:

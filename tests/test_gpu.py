@@ -1,4 +1,4 @@
-"""Each option on NCCL, with as many GPUs as there are. The plain model is the judge here too."""
+"""Each option on NCCL, on one rank and on several. The plain model is the judge here too."""
 
 import copy
 import gc
@@ -19,27 +19,16 @@ WIDTH, BLOCKS = 1021, 6
 UNIT_BYTES = 8 * (2 * WIDTH * 2048 + 2048 + 3 * WIDTH)
 
 
-def run_on_nccl(program, store):
-    """The pool's ranks start on gloo."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    dist.destroy_process_group()
-    torch.cuda.set_device(rank)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-        dist.init_process_group("nccl", store=dist.FileStore(str(store), size), rank=rank, world_size=size)
-        program(torch.device("cuda", rank))
-        dist.barrier()
+@pytest.fixture(params=["one", "several"])
+def on_gpus(ranks, request):
+    """A world of one sends nothing, so where there is one GPU, two ranks share it."""
+    world = 1 if request.param == "one" else max(2, torch.cuda.device_count())
 
+    def on_own_gpu(program):
+        torch.set_default_device(None)
+        program(torch.device("cuda", torch.cuda.current_device()))
 
-@pytest.fixture
-def on_gpus(ranks, tmp_path):
-    def run(program):
-        outcomes = ranks.run_throwaway(run_on_nccl, program, tmp_path / "store", world=torch.cuda.device_count())
-        for outcome in outcomes:
-            assert outcome.answered
-            assert outcome.error is None, outcome.traceback
-
-    return run
+    return lambda program: ranks.on("nccl").run(on_own_gpu, program, world=world)
 
 
 def network(device, dtype=torch.float64):

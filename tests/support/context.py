@@ -19,6 +19,7 @@ class Context:
     def __init__(self, stage: int | None, options: Mapping[str, Any] | None = None) -> None:
         self.rank = dist.get_rank()
         self.world = dist.get_world_size()
+        self.device = torch.get_default_device()
         self.stage = stage
         self.plain = stage is None
         self.rng = torch.Generator().manual_seed(1000 + self.rank)
@@ -32,7 +33,7 @@ class Context:
         if self.plain:
             model = Plain(module, sync_buffers=options.get("sync_buffers", True))
         else:
-            model = sharded.ShardedModule(module, **{"stage": self.stage, "device": "cpu", **options})
+            model = sharded.ShardedModule(module, **{"stage": self.stage, "device": self.device, **options})
         self.models.append(model)
         return model
 
@@ -66,10 +67,10 @@ class Context:
 
     def randn(self, *shape: int) -> torch.Tensor:
         """Data that differs from rank to rank and from call to call, and is the same on both sides."""
-        return torch.randn(shape, generator=self.rng)
+        return torch.randn(shape, generator=self.rng, device="cpu").to(self.device)
 
     def randint(self, high: int, *shape: int) -> torch.Tensor:
-        return torch.randint(high, shape, generator=self.rng)
+        return torch.randint(high, shape, generator=self.rng, device="cpu").to(self.device)
 
     def record(self, *values: Any) -> None:
         """Compare these too, as they are now. Shards are gathered, so all ranks must record the same gradients."""

@@ -18,12 +18,12 @@ def mean_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
 def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     """One exchange, which for small tensors is several times quicker than gloo's ring."""
     rank, world = dist.get_rank(), dist.get_world_size()
-    own = tensor.detach().contiguous()
+    own = tensor.detach().cpu().contiguous()
     parts = [own if peer == rank else torch.empty_like(own) for peer in range(world)]
     peers = [peer for peer in range(world) if peer != rank]
     for work in [dist.irecv(parts[peer], peer) for peer in peers] + [dist.isend(own, peer) for peer in peers]:
         work.wait()
-    return sum(parts)
+    return sum(parts).to(tensor.device)
 
 
 def average(parameters: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -46,7 +46,7 @@ def _take_from_rank_zero(tensors: Iterator[torch.Tensor]) -> None:
     for tensor in tensors:
         by_dtype.setdefault(tensor.dtype, []).append(tensor.data)  # `.data`, as a graph may have saved this buffer.
     for group in by_dtype.values():
-        flat = torch.cat([tensor.reshape(-1) for tensor in group])
+        flat = torch.cat([tensor.reshape(-1) for tensor in group]).cpu()
         dist.broadcast(flat, 0)
         for tensor, piece in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
             tensor.copy_(piece.view(tensor.shape))

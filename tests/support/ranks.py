@@ -10,7 +10,7 @@ from typing import Any
 
 from tests.support.context import Context, differences, play
 from tests.support.pool import Pool, RankFailure
-from tests.support.worker import Outcome
+from tests.support.worker import GPU_BACKENDS, Outcome
 
 TIMEOUT_SECONDS = 120.0  # Only a hang takes this long.
 WORLDS = (1, 2, 3)
@@ -34,7 +34,9 @@ class Ranks:
         self.backend = backend
 
     def on(self, backend: str) -> Ranks:
-        """The same, on "gloo" (one host), "sockets" (as between hosts), "collectives" (NCCL's path) or "strict"."""
+        """The same on another backend: "gloo" (one host), "sockets" (as between hosts), "collectives" (NCCL's path),
+        "strict"; or with tensors on a GPU, "nccl" or "gloo-cuda".
+        """
         return Ranks(self._pools, backend, self._timeout, self._plain_twice, self._worlds)
 
     def run(
@@ -88,8 +90,9 @@ class Ranks:
 
         Compared are what the loop returns and records, and the final weights, gradients and buffers of its models.
         """
+        judge = self if self.backend in GPU_BACKENDS else self.on("gloo")
         for world in worlds or self._worlds:
-            plain = self.on("gloo")._play(loop, world, None, wrapper_options)
+            plain = judge._play(loop, world, None, wrapper_options)
             for stage in [None] if self._plain_twice else stages:
                 result = self._play(loop, world, stage, wrapper_options)
                 if lines := differences(result, plain, tolerance, "rank"):

@@ -26,7 +26,9 @@ import torch.distributed as dist
 
 from sharded import torch_internals
 
-BACKENDS = ("gloo", "sockets", "collectives", "strict")
+# On these, new tensors are made on the GPU.
+GPU_BACKENDS = ("nccl", "gloo-cuda")
+BACKENDS = ("gloo", "sockets", "collectives", "strict", *GPU_BACKENDS)
 DUMP_STACKS = signal.SIGUSR1
 
 
@@ -58,7 +60,7 @@ def serve(pipe: Connection, rank: int, world: int, backend: str, folder: Path, o
         except EOFError:
             return
         modules = len(sys.modules)
-        answer = _run(job)
+        answer = _run(job, backend)
         if torch_internals.compile_in_use():
             torch.compiler.reset()  # The library behaves a little differently in a process that compiles.
         gc.collect()  # No model lingers into the next test, to be collected at another moment on each rank.
@@ -78,11 +80,24 @@ def _join_group(rank: int, world: int, backend: str, folder: Path) -> None:
         os.environ["SHARDED_TRANSPORT"] = backend
     if backend == "strict":
         importlib.import_module("tests.support.strict").register()
+    if backend in GPU_BACKENDS:
+        _take_a_gpu(rank, world)
     store = dist.FileStore(str(folder / "store"), world)
-    dist.init_process_group("strict" if backend == "strict" else "gloo", store=store, rank=rank, world_size=world)
+    name = {"strict": "strict", "nccl": "cpu:gloo,cuda:nccl"}.get(backend, "gloo")
+    dist.init_process_group(name, store=store, rank=rank, world_size=world)
 
 
-def _run(job: bytes) -> bytes:
+def _take_a_gpu(rank: int, world: int) -> None:
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+    if world > torch.cuda.device_count():
+        # NCCL wants a GPU for each rank of a host. Ranks that share one pose as hosts, and send over loopback.
+        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+
+
+def _run(job: bytes, backend: str) -> bytes:
+    if backend in GPU_BACKENDS:
+        torch.set_default_device("cuda")
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
     torch.manual_seed(0)
@@ -99,6 +114,8 @@ class _AnswerPickler(cloudpickle.Pickler):
     """Sends ordinary tensors as arrays. Their own way is a whole `torch.save` each, and a comparison has hundreds."""
 
     def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is torch.Tensor and thing.is_cuda:
+            return torch.as_tensor, (thing.detach().cpu(),)
         if type(thing) is torch.Tensor and thing.layout == torch.strided and thing.is_contiguous():
             with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks the type, the device or the graph.
                 return torch.tensor, (thing.numpy(),)
