@@ -19,6 +19,8 @@ import cloudpickle
 
 from tests.support.worker import DUMP_STACKS, Outcome, serve
 
+# Otherwise a module that asks whether there is a GPU starts the driver, which no forked process can use after that.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # Importing these takes seconds; forking a server that has them takes milliseconds.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
