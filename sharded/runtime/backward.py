@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -39,11 +40,18 @@ class _End:
         if backward is not None:
             backward.finish()
 
+    def fail(self) -> None:
+        if (backward := self.backward) is not None:
+            with backward.failing:
+                if self.backward is not None:
+                    self.backward = None
+                    backward.finish(failed=True)
+
     def __del__(self) -> None:
-        if self.backward is not None and not sys.is_finalizing():
+        if not sys.is_finalizing():
             # The error that ended the backward is on its way to the user. A broken job says so at its next use.
             with contextlib.suppress(ShardedError):
-                self.backward.finish(failed=True)
+                self.fail()
 
 
 class Backward:
@@ -51,6 +59,8 @@ class Backward:
         self.passes, self.engine = passes, passes.engine
         self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # Of every forward whose graph is alive.
         self._end: weakref.ref[_End] | None = None  # Set while a backward runs.
+        # A device's autograd thread may drop the callback when the user's thread already has the error, and goes on.
+        self.failing = threading.RLock()
         self._involved: list[Ticket] = []
         self._opened = False
         self._key: tuple[Any, ...] = ()
@@ -106,10 +116,11 @@ class Backward:
             self.engine.close(failed)
 
     def abandon(self) -> None:
-        """End a backward that has failed, if autograd still holds its callback."""
-        if self._end is not None and not self.in_progress() and (end := self._end()) is not None:
-            end.backward = None
-            self.finish(failed=True)
+        """See that a backward that has failed is over, whether autograd has yet to drop its callback or is doing so."""
+        if not self.in_progress():
+            with self.failing:
+                if self._end is not None and (end := self._end()) is not None:
+                    end.fail()
 
     def receive(self, node: Any, grads: Sequence[Tensor | None]) -> None:
         """Take the whole gradients that have arrived at a gather's node."""

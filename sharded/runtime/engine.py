@@ -125,9 +125,12 @@ class Engine:
 
     def close(self, failed: bool = False) -> list[tuple[ShardedParameter, Shard]]:
         """Close the open pass, if any. Gradients go to `.grad`, or for `torch.autograd.grad` are returned."""
+        self.passes.backward.abandon()
         if self.schedule.open is None:
             return []
         ledger = self.traffic.ledger
+        if failed:
+            self.traffic.ledger = None  # The user may have zeroed the gradients by now.
         facts, self._facts = self._facts, {}
         # A pass that has edits to compare cannot do without its meetings.
         static = self._static and not facts
@@ -152,7 +155,6 @@ class Engine:
 
     def together(self, verb: str, key: Any = "", *, static: bool = False) -> bool:
         """Wait until every rank asks for the same, serving reads meanwhile. False only for a declined optional wish."""
-        self.passes.backward.abandon()
         self.close()
         if self.size == 1 or (static and self.schedule.settled):
             return True
@@ -171,7 +173,6 @@ class Engine:
 
     def join(self, timeout: float) -> None:
         """Serve the other ranks, their backwards too, until all have come here."""
-        self.passes.backward.abandon()
         self.close()
         outer, self.patience = self.patience, timeout
         try:

@@ -240,7 +240,9 @@ class Passes:
         if self.backward.in_progress():
             self.backward.join()
             self.backward.open(model)
-        elif self.forward is not None and self.engine.schedule.open is None:
+        elif self.forward is None:
+            self.backward.abandon()
+        elif self.engine.schedule.open is None:
             model, (verb, *kind) = self.forward.model, self.forward.kind
             # A forward that finds some weights whole needs fewer gathers, and so has a plan of its own.
             warm = model.has_wholes and any(unit.whole() for unit in model.units)
