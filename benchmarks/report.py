@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import statistics
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,15 @@ def lacks_bfloat16() -> bool:
     """Whether the processor is known to have no instructions for it, as x86 or Arm list them."""
     flags = _about_processor("flags", "Features")
     return bool(flags) and "bf16" not in flags
+
+
+def gpu_name() -> str | None:
+    """Asked of nvidia-smi, since a process that has imported torch hands its peak memory down to its children."""
+    try:
+        names = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return next(iter(names.splitlines()), None)
 
 
 def machine() -> dict[str, Any]:

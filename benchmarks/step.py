@@ -24,13 +24,15 @@ import dataclasses
 import importlib.util
 import statistics
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from benchmarks import link, report
 from benchmarks.figures import Runs, describe, loss_mismatches, render, summarize
 from benchmarks.launch import Node, interleave, is_reporter, launch_together, under_torchrun
 from benchmarks.workloads import DEEPSPEED, SYSTEMS, WORKLOADS, Workload
+
+SIZES = ("ranks", "warmup", "steps", "layers", "width", "rows", "length")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -83,50 +85,17 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, dict[st
         help="one process plays the first of W ranks, and each collective is one copy: the cost of copies and launches",
     )
     parser.add_argument("--untrained", action="store_true", help="random weights in place of a download")
-    sizes = ("ranks", "warmup", "steps", "layers", "width", "rows", "length")
-    for size in sizes:
+    for size in SIZES:
         parser.add_argument(f"--{size}", type=report.positive, metavar="N", help="in place of the workload's own")
     args = parser.parse_args(argv)
     if args.ranks and under_torchrun():
         parser.error("Under torchrun the ranks are torchrun's. Leave --ranks out.")
-
     if args.fake_ranks and (args.ranks or under_torchrun()):
         parser.error("--fake-ranks runs in one process. Leave --ranks out, and start it with plain python.")
-
-    changes: dict[str, Any] = {size: getattr(args, size) for size in (*sizes, "together") if getattr(args, size)}
-    if args.fake_ranks:
-        changes |= {"fake_ranks": args.fake_ranks, "ranks": 1, "time_bare": False}
-    if args.untrained:
-        changes["pretrained"] = None
-    if args.systems:
-        changes["systems"] = tuple(dict.fromkeys(args.systems))
-    if args.count_tensors is not None:
-        changes["count_tensors"] = args.count_tensors
-    workloads = {}
-    for name in WORKLOADS if args.workloads == ["all"] else args.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"There is no workload {name}. Pass all, or some of: {' '.join(WORKLOADS)}.")
-        workload = dataclasses.replace(WORKLOADS[name].tiny() if args.tiny else WORKLOADS[name], **changes)
-        if args.fake_ranks and workload.delay_ms:
-            if args.workloads == ["all"]:
-                continue
-            parser.error(f"The workload {name} runs on two CPU ranks. Leave --fake-ranks out.")
-        if args.fake_ranks and not args.systems:
-            workload = dataclasses.replace(workload, systems=tuple(filter(workload.can_run, workload.systems)))
-        if args.untrained and WORKLOADS[name].pretrained:
-            workload = dataclasses.replace(workload, about=f"{workload.about}, with random weights")
-        if unfit := [system for system in workload.systems if not workload.can_run(system)]:
-            parser.error(f"{' and '.join(unfit)} cannot run the workload {name}. Choose other --systems.")
-        if workload.delay_ms and args.workloads != ["all"] and (workload.ranks != 2 or args.device == "cuda"):
-            parser.error(f"The workload {name} runs on two CPU ranks. Leave --ranks and --device out.")
-        if workload.delay_ms:
-            workload = dataclasses.replace(workload, ranks=2)
-        if args.layers or args.width:
-            if workload.pretrained:
-                parser.error(f"The workload {name} has a pretrained model. Leave --layers and --width out.")
-            about = f"{workload.about}, resized to {workload.layers} x {workload.width}"
-            workload = dataclasses.replace(workload, about=about)
-        workloads[name] = workload
+    names = args.workloads
+    if names == ["all"]:
+        names = [name for name, workload in WORKLOADS.items() if not (args.fake_ranks and workload.delay_ms)]
+    workloads = {name: workload_for(name, args, parser.error) for name in names}
 
     asked = {system for workload in workloads.values() for system in workload.systems}
     if (absent := sorted(asked & set(DEEPSPEED))) and not importlib.util.find_spec("deepspeed"):
@@ -137,6 +106,36 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, dict[st
             systems = tuple(system for system in workload.systems if system not in absent)
             workloads[name] = dataclasses.replace(workload, systems=systems)
     return args, workloads
+
+
+def workload_for(name: str, args: argparse.Namespace, refuse: Callable[[str], NoReturn]) -> Workload:
+    """The workload of that name, as the command line changes it."""
+    if name not in WORKLOADS:
+        refuse(f"There is no workload {name}. Pass all, or some of: {' '.join(WORKLOADS)}.")
+    workload = WORKLOADS[name].tiny() if args.tiny else WORKLOADS[name]
+    changes: dict[str, Any] = {size: getattr(args, size) for size in (*SIZES, "together") if getattr(args, size)}
+    if args.count_tensors is not None:
+        changes["count_tensors"] = args.count_tensors
+    if args.fake_ranks:
+        changes |= {"fake_ranks": args.fake_ranks, "ranks": 1, "time_bare": False}
+    if args.untrained and workload.pretrained:
+        changes |= {"pretrained": None, "about": f"{workload.about}, with random weights"}
+    workload = dataclasses.replace(workload, **changes)
+
+    systems = tuple(dict.fromkeys(args.systems or filter(workload.can_run, workload.systems)))
+    if unfit := [system for system in systems if not workload.can_run(system)]:
+        where = " on fake ranks" if args.fake_ranks else ""
+        refuse(f"{' and '.join(unfit)} cannot run the workload {name}{where}. Choose other --systems.")
+    changes = {"systems": systems}
+    if workload.delay_ms:
+        if args.workloads != ["all"] and (workload.ranks != 2 or args.device == "cuda"):
+            refuse(f"The workload {name} runs on two CPU ranks. Leave --ranks, --fake-ranks and --device out.")
+        changes["ranks"] = 2
+    if args.layers or args.width:
+        if workload.pretrained:
+            refuse(f"The workload {name} has a pretrained model. Leave --layers and --width out.")
+        changes["about"] = f"{workload.about}, resized to {workload.layers} x {workload.width}"
+    return dataclasses.replace(workload, **changes)
 
 
 def compare(workload: Workload, rounds: int, device: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import launch, link, optimizer, page, step, turns
+from benchmarks import launch, link, optimizer, page, sections, step, turns
 from benchmarks.figures import loss_mismatches, render, summarize
 from benchmarks.measure import build, measure, whole_bytes_a_step
 from benchmarks.memory import peak_tensor_bytes
@@ -179,7 +179,37 @@ def test_the_page_keeps_the_sections_that_were_not_run_or_that_failed(monkeypatc
 
 def test_every_workload_has_a_section_whose_command_is_accepted():
     for name in WORKLOADS:
-        assert list(step.parse_arguments(page.SECTIONS[name].command.split()[1:])[1]) == [name]
+        assert list(step.parse_arguments(sections.SECTIONS[name].command.split()[1:])[1]) == [name]
+
+
+def test_the_gpu_page_names_its_gpu_and_is_refused_without_one(monkeypatch, tmp_path, capsys):
+    def run(command, _):
+        program, *arguments = command.split()
+        return " ".join(step.parse_arguments(arguments)[1]) if program == "benchmarks.step" else "new"
+
+    monkeypatch.setattr(page, "DOCS", tmp_path)
+    monkeypatch.setattr(page, "run", run)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit):
+        page.main(["--gpu"])
+    assert "finds no GPU" in capsys.readouterr().err
+    monkeypatch.setattr(page.report, "gpu_name", lambda: "Some GPU")
+    page.main(["--gpu"])
+    assert [path.name for path in tmp_path.iterdir()] == ["performance-gpu.md"]
+    text = (tmp_path / "performance-gpu.md").read_text()
+    assert "on one Some GPU" in text and text.count("\n## ") == len(sections.GPU_SECTIONS)
+
+
+@pytest.mark.parametrize("name", ["gpt", "bfloat16", "generate"])
+def test_systems_on_fake_ranks_still_give_the_same_losses(ranks, name):
+    (workload,) = step.parse_arguments([name, "--tiny", "--fake-ranks=8", "--steps=4"])[1].values()
+    arguments = (CPU, dataclasses.asdict(workload))
+    runs = {
+        system: [ranks.run_throwaway(measure, *arguments, system, False, world=1)[0].value]
+        for system in ("floor", "sharded-3", "fsdp2")
+    }
+    assert loss_mismatches(workload, runs) == []
+    assert runs["sharded-3"][0]["ranks"] == 8 and runs["sharded-3"][0]["losses"] != runs["floor"][0]["losses"]
 
 
 def test_each_round_runs_every_system_and_starts_with_another():
@@ -206,6 +236,9 @@ def test_the_peak_counts_views_once_and_follows_frees_and_resizes():
         ("lora --layers 3", "has a pretrained model"),
         ("lora --systems deepspeed-3", "deepspeed-3 cannot run the workload lora"),
         ("delayed --ranks 4", "runs on two CPU ranks"),
+        ("delayed --fake-ranks 8", "runs on two CPU ranks"),
+        ("--fake-ranks 8 --ranks 2", "runs in one process"),
+        ("--fake-ranks 8 --systems ddp", "ddp cannot run the workload gpt on fake ranks"),
         ("--rounds 0", "from 1 up"),
     ],
 )

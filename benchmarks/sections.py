@@ -1,0 +1,118 @@
+"""What the performance pages hold: each section's command, and the words around it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from benchmarks import report
+
+
+class Section(NamedTuple):
+    title: str
+    command: str  # After `python -m benchmarks.`
+    rounds: int
+    about: str = ""
+
+
+class Page(NamedTuple):
+    file: str
+    introduction: str  # With fields for the facts of the machine.
+    sections: dict[str, Section]
+
+
+HIDDEN = (
+    "*Bare* is the time to send the bytes of that system's step over the same link with no compute, and *hidden* is "
+    "1 - overhead / bare, or 0. *Blocked* is the time that rank zero waited for other ranks in a step."
+)
+MUON = "The median step for the 8 matrices of two layers of width 128, on two ranks. It is almost all arithmetic."
+# At the workload's own size, such a processor takes most of a minute a step.
+FEW_TOKENS = " --rows 1 --length 16" if report.lacks_bfloat16() else ""
+
+SECTIONS = {
+    "gpt": Section(
+        "A training step",
+        "step gpt --steps 10 --together 5 --systems floor sharded-3 sharded-3-sockets fsdp2 deepspeed-3 "
+        "sharded-2 fsdp2-keep ddp ddp-zero fairscale deepspeed-2",
+        3,
+        "![Step time against memory](time-and-memory.svg)\n\n![One step at stage 3](timeline.svg)\n\n"
+        "The blue lanes are inside the top one. They include the copying of messages.",
+    ),
+    "deep": Section(
+        "Many small layers",
+        "step deep --together 9 --systems floor sharded-3 sharded-3-sockets sharded-2 fsdp2 ddp fairscale-buckets "
+        "deepspeed-2 deepspeed-3",
+        5,
+    ),
+    "lora": Section("LoRA", "step lora --together 3", 3),
+    "micro-batches": Section("Micro-batches", "step micro-batches --together 3", 2),
+    "bfloat16": Section("Mixed precision", f"step bfloat16 --together 3{FEW_TOKENS}", 3),
+    "recompute": Section("Recomputation", "step recompute --together 3", 2),
+    "generate": Section(
+        "Generation",
+        "step generate --together 3 --systems floor sharded-3 fsdp2 sharded-2 sharded-3-gathered fsdp2-keep",
+        2,
+    ),
+    "four-ranks": Section("Four ranks", "step four-ranks", 2, HIDDEN),
+    "delayed": Section("A link with delay", "step delayed", 2, HIDDEN),
+    "meetings": Section("Meetings, and ranks that disagree", "meetings --steps 5", 2),
+    "host": Section("Host time and growth", "host", 9),
+    "optimizer": Section("The optimizer on many small parameters", "optimizer", 9),
+    "muon": Section("Muon", "muon", 2, MUON),
+    "checkpoint": Section("Checkpoints", "checkpoint --megabytes 100 1000", 3),
+}
+
+INTRODUCTION = """# Performance
+
+`python -m benchmarks.page` writes this page. It was measured on {cores} cores of an {processor},
+with torch {torch} and Python {python}: ranks on gloo, on one host unless a section says otherwise, one thread each,
+default options. **These are CPU figures.** A GPU overlaps communication with compute, which a single core cannot, so
+expect other ratios there.
+
+On one host `sharded` sends through shared memory, and its peers over gloo's loopback sockets. `sharded-3-sockets` uses
+those sockets too, and is the better guide to several hosts.
+
+Compare figures only within a table. Each is a median over interleaved rounds in fresh processes, with the lowest and
+highest round in brackets, and a run fails unless all systems reach the same losses. With `--together N`, each N systems
+take turns at every step. *Floor* is the same compute with no communication, and the optimizer on 1/W; *overhead* is the
+time above it. `fsdp2-keep` is FSDP2 without resharding after the forward.
+[benchmarks/README.md](../benchmarks/README.md) has the workloads and the columns.
+"""
+
+_STEPS = "--warmup 5 --steps 20 --together 5"
+_FEW_STEPS = "--warmup 4 --steps 8 --together 5"
+_LARGE = "bfloat16 --layers 16 --width 2048 --rows 8 --length 1024"
+_STAGES = "--systems floor sharded-3 sharded-2 fsdp2"
+
+GPU_SECTIONS = {
+    "large": Section(
+        "A large model, as one of eight ranks", f"step {_LARGE} --fake-ranks 8 {_FEW_STEPS} {_STAGES} fsdp2-keep", 3
+    ),
+    "small": Section(
+        "Small models, as one of eight ranks", f"step gpt deep --fake-ranks 8 {_STEPS} --no-count-tensors", 3
+    ),
+    "loops": Section(
+        "Other loops, as one of eight ranks",
+        f"step bfloat16 micro-batches recompute lora --untrained --fake-ranks 8 {_STEPS}",
+        2,
+    ),
+    "generate": Section(
+        "Generation, as one of eight ranks", "step generate --untrained --fake-ranks 8 --steps 3 --together 6", 2
+    ),
+    "one-rank": Section(
+        "One rank on NCCL", f"step gpt --device cuda --ranks 1 {_STEPS} --no-count-tensors {_STAGES} ddp", 3
+    ),
+    "host": Section("Host time and growth", "host --device cuda --steps 5", 3),
+}
+
+GPU_INTRODUCTION = """# Performance on a GPU
+
+`python -m benchmarks.page --gpu` writes this page. It was measured on one {gpu}, beside {cores} cores of an
+{processor}, with torch {torch} and Python {python}. The method is that of [the CPU figures](performance.md).
+
+**Nothing is sent between GPUs here**, so these figures show the cost of copies, launches and host time, and say nothing
+of how well a link is used. With `--fake-ranks 8` one process holds an eighth of the state, as the first of eight ranks
+would. Each buffer of a collective is filled by one kernel, for all systems alike, and meetings wait for nobody. Tokens
+a second are those of that one rank.
+"""
+
+CPU, GPU = Page("performance.md", INTRODUCTION, SECTIONS), Page("performance-gpu.md", GPU_INTRODUCTION, GPU_SECTIONS)
