@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from tests.support.ranks import TIMEOUT_SECONDS, WORLDS, Ranks
-from tests.support.worker import BACKENDS
+from tests.support.worker import BACKENDS, GPU_BACKENDS
 
 torch.set_num_threads(1)
+KNOWN = ", ".join((*BACKENDS, *GPU_BACKENDS))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--backends",
         default="gloo",
-        help=f"comma-separated backends for the tests marked every_backend, out of {', '.join(BACKENDS)}",
+        help=f"comma-separated backends for the tests marked every_backend, out of {KNOWN}",
     )
     parser.addoption(
         "--plain-twice",
@@ -31,10 +32,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--hang-after", type=float, default=TIMEOUT_SECONDS, help="seconds until ranks count as hung")
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    others = set(config.getoption("backends").split(",")) - set(BACKENDS)
+    if unknown := others - set(GPU_BACKENDS):
+        raise pytest.UsageError(f"--backends takes {KNOWN}, not {', '.join(sorted(unknown))}")
+    if others and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--backends={','.join(sorted(others))} needs CUDA, which torch does not find here")
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     backends = metafunc.config.getoption("backends").split(",")
-    if unknown := set(backends) - set(BACKENDS):
-        raise pytest.UsageError(f"--backends takes {', '.join(BACKENDS)}, not {', '.join(sorted(unknown))}")
     if metafunc.definition.get_closest_marker("every_backend") and "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", backends)
 

@@ -26,9 +26,8 @@ import torch.distributed as dist
 
 from sharded import torch_internals
 
-# On these, new tensors are made on the GPU.
-GPU_BACKENDS = ("nccl", "gloo-cuda")
-BACKENDS = ("gloo", "sockets", "collectives", "strict", *GPU_BACKENDS)
+BACKENDS = ("gloo", "sockets", "collectives", "strict")
+GPU_BACKENDS = ("nccl", "gloo-cuda")  # On these, new tensors are made on the GPU.
 DUMP_STACKS = signal.SIGUSR1
 
 
