@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from sharded import torch_internals
 from sharded.errors import ShardedError
 from sharded.runtime import gradients, plain
 from sharded.runtime.graph import Ticket
+from sharded.runtime.threads import exclusive
 from sharded.runtime.unit import Unit
 from sharded.schedule import BACKWARDS, Wish
 from sharded.tensor import ShardedParameter
@@ -42,7 +42,7 @@ class _End:
 
     def fail(self) -> None:
         if (backward := self.backward) is not None:
-            with backward.failing:
+            with backward.lock:
                 if self.backward is not None:
                     self.backward = None
                     backward.finish(failed=True)
@@ -56,11 +56,9 @@ class _End:
 
 class Backward:
     def __init__(self, passes: Passes) -> None:
-        self.passes, self.engine = passes, passes.engine
+        self.passes, self.engine, self.lock = passes, passes.engine, passes.lock
         self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # Of every forward whose graph is alive.
         self._end: weakref.ref[_End] | None = None  # Set while a backward runs.
-        # A device's autograd thread may drop the callback when the user's thread already has the error, and goes on.
-        self.failing = threading.RLock()
         self._involved: list[Ticket] = []
         self._opened = False
         self._key: tuple[Any, ...] = ()
@@ -115,13 +113,13 @@ class Backward:
         if self._captured is None and current is not None and "backward" in current.kind.verb:
             self.engine.close(failed)
 
+    @exclusive
     def abandon(self) -> None:
         """See that a backward that has failed is over, whether autograd has yet to drop its callback or is doing so."""
-        if not self.in_progress():
-            with self.failing:
-                if self._end is not None and (end := self._end()) is not None:
-                    end.fail()
+        if self._end is not None and not self.in_progress() and (end := self._end()) is not None:
+            end.fail()
 
+    @exclusive
     def receive(self, node: Any, grads: Sequence[Tensor | None]) -> None:
         """Take the whole gradients that have arrived at a gather's node."""
         model, unit, positions, _, ticket = node.job
@@ -137,6 +135,7 @@ class Backward:
             }
         self._hand_in(model, unit, wanted)
 
+    @exclusive
     def receive_stray(self, model: Model, index: int, grad: Tensor) -> None:
         """Take a gradient that went straight to a shard, from an `autograd.Function` that was handed one."""
         unit, at = model.place[index]
@@ -147,7 +146,10 @@ class Backward:
             )
         self.join()
         self._hand_in(model, unit, {at: grad})
+        if (ledger := self.engine.traffic.ledger) is not None:
+            ledger.strays.add((model.id, index))
 
+    @exclusive
     def receive_ignored(self, model: Model, index: int, grad: Tensor) -> None:
         """Autograd adds an ignored parameter's gradient to `.grad` itself. The close averages that."""
         param, name = model.ignored[index], list(model.blueprint.ignored)[index]

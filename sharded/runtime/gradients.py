@@ -102,6 +102,8 @@ class Ledger:
         self.got: dict[int, int] = {}  # By model: the parameters that this rank had a gradient for, as bits.
         # Sums that wait for the close, which says whether any rank had a gradient, and runs the hooks.
         self.aside: dict[Model, dict[int, Tensor]] = {}
+        # Models' ids and parameters whose `.grad` autograd adds zeros to, perhaps on another thread. Theirs wait too.
+        self.strays: set[tuple[int, int]] = set()
 
     def record(self, model: Model, indices: Sequence[int]) -> None:
         self.got[model.id] = self.got.get(model.id, 0) | sum(1 << index for index in indices)
@@ -109,6 +111,7 @@ class Ledger:
     def add(self, model: Model, indices: Sequence[int], reduced: Sequence[Tensor]) -> None:
         aside, params = self.aside.setdefault(model, {}), model.params
         replicated = len(model.placement.grid.replicas) > 1
+        all_wait = replicated or self.capturing
         for index, rows in zip(indices, reduced, strict=True):
             param = params[index]
             # Replicas still have to sum these, which they do on the device and in the reduce's type.
@@ -116,7 +119,7 @@ class Ledger:
                 rows = rows.to(param.device, param.dtype)
             if index in aside:
                 aside[index].add_(rows)
-            elif param.gradient is None or replicated or self.capturing or any(param.gradient_hooks):
+            elif param.gradient is None or all_wait or any(param.gradient_hooks) or (model.id, index) in self.strays:
                 aside[index] = rows
             else:
                 param.gradient.local.add_(rows)

@@ -13,6 +13,7 @@ A whole lives for as long as one of these holds it:
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +27,7 @@ from sharded.runtime import edits, graph, saved
 from sharded.runtime.backward import Backward
 from sharded.runtime.binding import Binding
 from sharded.runtime.graph import Ticket
+from sharded.runtime.threads import exclusive
 from sharded.runtime.unit import Source, Unit, Whole, mark_source
 from sharded.schedule import Entry, Wish
 
@@ -69,7 +71,7 @@ class Forward:
 
 class Passes:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self.lock = engine, threading.RLock()
         self.frames: list[Frame] = []
         self.forward: Forward | None = None
         self.backward = Backward(self)
@@ -85,6 +87,7 @@ class Passes:
 
     # Calls
 
+    @exclusive
     def enter(self, module: nn.Module, table: Table) -> None:
         if self.frames and not table.units:
             self.frames.append(Frame(module))
@@ -119,6 +122,7 @@ class Passes:
         elif depths := [depth for depth, frame in enumerate(frames) if frame.module is module]:
             self.unwind(depths[-1])
 
+    @exclusive
     def unwind(self, depth: int) -> None:
         """End the calls from `depth` on. There are several after a KeyboardInterrupt, which hooks do not see."""
         try:
@@ -178,6 +182,7 @@ class Passes:
 
     # Getting weights
 
+    @exclusive
     def resolve(self, model: Model, index: int) -> Tensor:
         unit, at = model.place[index]
         binding = self._bind(model, unit)
@@ -185,6 +190,7 @@ class Passes:
             self._recent[unit] = binding.whole
         return binding.tensors[at]
 
+    @exclusive
     def use(self, model: Model, index: int, exact: bool) -> Tensor:
         """A parameter's whole for an operator: what it resolves to in a pass, or else fetched on its own."""
         if self.is_running() and not exact:
@@ -206,11 +212,13 @@ class Passes:
         """One ticket for all uses of a model's parameters outside its calls."""
         return next((t for t in self.backward.tickets if t.model is model and t.name == LOOSE), Ticket(model, LOOSE))
 
+    @exclusive
     def fetch(self, model: Model, index: int) -> Tensor:
         unit, at = model.place[index]
         self._open(model)
         return self.engine.gather(model, model.entry("fetch", unit, 1 << at))[0]
 
+    @exclusive
     def unpack(self, model: Model, index: int, exact: bool, ticket: Ticket | None) -> Tensor:
         if in_backward := self.backward.in_progress():
             self.backward.join(ticket)

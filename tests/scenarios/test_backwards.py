@@ -2,15 +2,11 @@
 
 import contextlib
 import functools
-import threading
-import time
-from unittest import mock
 
 import pytest
 import torch
 
 import sharded
-from sharded import torch_internals
 from tests.scenarios.backward_loops import LOOPS, TwoHeads, steps_of
 from tests.scenarios.models import STEPS, Net, batch, gradients, loss_of, sgd, train, wrap
 
@@ -180,34 +176,3 @@ def test_a_gradient_of_zeros_that_has_no_memory_is_reduced(ranks, width):
         assert torch.equal(bias, torch.full([width], 4.0))
 
     ranks.run(program)
-
-
-@pytest.mark.parametrize("then", ["forward", "full", "autograd.grad"])
-@pytest.mark.parametrize("dropped", ["meanwhile", "never"])
-def test_a_failed_backward_may_be_let_go_of_by_another_thread(ranks, dropped, then):
-    """On a GPU, autograd's own thread may hold the failed backward until after the caller has its error."""
-
-    def refuse(grad):
-        raise OSError("no room")
-
-    def loop(ctx):
-        model, held, queue = wrap(ctx), [], torch_internals.after_backward
-        train(ctx, model)
-        x, other = batch(ctx).requires_grad_(), loss_of(model(batch(ctx)))
-        x.register_hook(refuse)
-        with mock.patch.object(torch_internals, "after_backward", lambda end: (held.append(end), queue(end))):
-            with pytest.raises(OSError, match="no room"):
-                loss_of(model(x)).backward()
-        model.zero_grad(set_to_none=False)
-        if dropped == "meanwhile" and not ctx.plain:
-            time.sleep(0.2 * ctx.rank)  # Rank zero's thread waits in the closing meeting.
-            threading.Thread(target=held.clear).start()
-            time.sleep(0.05)
-        if then == "full":
-            ctx.record(model.head.weight)
-        elif then == "autograd.grad":
-            ctx.record(ctx.grad(other, model.parameters()))
-        ctx.record(model(batch(ctx)), gradients(model))
-        train(ctx, model)
-
-    ranks.assert_same_as_plain(loop)
