@@ -32,6 +32,15 @@ class Sum(NamedTuple):
     dtype: torch.dtype
 
 
+class _Refused(NamedTuple):
+    """A message to or from a rank that gloo knows to be gone. It fails in the wait, where such faults are explained."""
+
+    error: RuntimeError
+
+    def wait(self, timeout: timedelta) -> None:
+        raise self.error
+
+
 class Transport(ABC):
     """Buffers here are flat, with one `piece` for each rank in rank order."""
 
@@ -99,8 +108,13 @@ class PointToPoint(Transport):
 
     def post(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> Works:
         """Sends go first. A send holds the connection's lock, on which gloo's thread would spin if data came in."""
-        works = [self.group.send([piece], peer, 0) for peer, piece in outgoing if piece.numel()]
-        return works + [self.group.recv([piece], peer, 0) for peer, piece in incoming if piece.numel()]
+        works: Works = []
+        try:
+            works.extend(self.group.send([piece], peer, 0) for peer, piece in outgoing if piece.numel())
+            works.extend(self.group.recv([piece], peer, 0) for peer, piece in incoming if piece.numel())
+        except RuntimeError as error:
+            works.insert(0, _Refused(error))
+        return works
 
     def share(self, data: bytes, timeout: float) -> list[bytes]:
         """Every rank's `data`, which is of one length."""

@@ -1,6 +1,7 @@
 """What cannot be reconciled raises `DesyncError` on every rank that waits in the library, with ranks and cause."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -143,6 +144,29 @@ def test_a_rank_that_is_gone_is_named_without_waiting_for_the_timeout(ranks, fau
 
     outcomes = ranks.run_throwaway(misstep, 3, mistake, culprit, world=WORLD)
     assert_desync(outcomes, GONE, culprit=culprit, culprit_raises=False)
+
+
+@pytest.mark.parametrize("sending", ["in_backward", "for_a_norm"])
+def test_a_rank_that_died_before_the_others_send_to_it_is_named(ranks, sending):
+    """Gloo then refuses the message at once, and not in the wait for it."""
+
+    def program():
+        ctx = Context(3)
+        model = wrap(ctx)
+        train(ctx, model)
+        loss, transport = loss_of(model(batch(ctx))), model.head.weight.placement.exchange.transport
+        gather = transport.gather
+
+        def gather_late(buffers):
+            dist.barrier()
+            faults.kill() if ctx.rank == CULPRIT else time.sleep(0.5)
+            transport.gather = gather
+            return gather(buffers)
+
+        transport.gather = gather_late
+        loss.backward() if sending == "in_backward" else model.head.weight.grad.norm()
+
+    assert_desync(ranks.on("sockets").run_throwaway(program, world=WORLD), GONE, culprit_raises=False)
 
 
 @pytest.mark.parametrize("where", ["between_steps", "in_forward"])
