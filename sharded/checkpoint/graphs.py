@@ -58,6 +58,8 @@ class Request:
     def check(self) -> None:
         if not self.formats:
             return
+        if "torchscript" in self.formats and not hasattr(torch.jit, "save"):
+            raise ValueError(f'torch {torch.__version__} cannot write TorchScript. Pass format="pt2" or "onnx".')
         if self.example_inputs is None:
             raise ValueError(f"The {self.formats[0]} format is made by running the model. Pass example_inputs=.")
         if isinstance(self.build, nn.Module) or not (self.build is None or callable(self.build)):

@@ -119,6 +119,17 @@ def test_twenty_exports_leave_memory_and_open_files_flat(ranks, tmp_path):
     ranks.run(run)
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "save")
+GRAPH = "torchscript" if HAS_TORCHSCRIPT else "pt2"  # Where any will do, the quickest.
+
+
+def test_torchscript_is_refused_where_torch_has_dropped_it(monkeypatch, tmp_path):
+    monkeypatch.delattr(torch.jit, "save", raising=False)
+    with pytest.raises(ValueError, match='cannot write TorchScript. Pass format="pt2"'):
+        sharded.export(tmp_path / "m", nn.Linear(2, 2), format="torchscript", example_inputs=torch.ones(2))
+    assert names_in(tmp_path) == []
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_graphs_compute_what_the_model_does_and_leave_training_alone(ranks, tmp_path):
     import onnxruntime
@@ -128,7 +139,7 @@ def test_graphs_compute_what_the_model_does_and_leave_training_alone(ranks, tmp_
         at_export = state_of(model)["model"]
         if exporting:
             with no_subprocess() if rank() else mock.MagicMock():
-                formats = ["onnx", "torchscript", "pt2"]
+                formats = ["onnx", GRAPH, "pt2"]
                 sharded.export(tmp_path / "out", model, format=formats, dtype=torch.float32, example_inputs=TOKENS)
         train(model, optimizer, [2])
         return at_export, state_of(model, optimizer), torch.get_rng_state(), [m.training for m in model.modules()]
@@ -136,7 +147,7 @@ def test_graphs_compute_what_the_model_does_and_leave_training_alone(ranks, tmp_
     results = ranks.run(run, True)
     assert_same(results, ranks.run(run, False))
     assert names_in(tmp_path) == ["out"]
-    assert names_in(tmp_path / "out") == ["manifest.json", "model.onnx", "model.pt2", "model.ts"]
+    assert names_in(tmp_path / "out") == ["manifest.json", "model.onnx", "model.pt2", *["model.ts"] * HAS_TORCHSCRIPT]
 
     plain = Net().eval()
     plain.load_state_dict(results[0][0])
@@ -144,13 +155,14 @@ def test_graphs_compute_what_the_model_does_and_leave_training_alone(ranks, tmp_
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     outputs = [
         torch.tensor(session.run(None, {"tokens": other.numpy()})[0]),
-        torch.jit.load(tmp_path / "out/model.ts")(other),
         torch.export.load(tmp_path / "out/model.pt2").module()(other),
     ]
-    assert_same(outputs, [plain(other)] * 3, 1e-4)
+    if HAS_TORCHSCRIPT:
+        outputs.append(torch.jit.load(tmp_path / "out/model.ts")(other))
+    assert_same(outputs, [plain(other)] * len(outputs), 1e-4)
 
 
-SCRIPT = """
+SCRIPT = f"""
 import multiprocessing, os, torch, sharded
 
 with open("runs", "a") as file:
@@ -164,7 +176,7 @@ class Model(torch.nn.Linear):
 def work():
     model = sharded.ShardedModule(Model(2, 3), device="cpu")
     os.environ.update(RANK="0", MASTER_ADDR="localhost")
-    sharded.export("model.ts", model, format="torchscript", example_inputs=torch.ones(2))
+    sharded.export("model.graph", model, format="{GRAPH}", example_inputs=torch.ones(2))
 
 if __name__ == "__main__":
     worker = multiprocessing.get_context("spawn").Process(target=work)
@@ -177,7 +189,7 @@ def test_the_subprocess_neither_reruns_the_script_nor_sees_its_group(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert (tmp_path / "model.ts").exists(), done.stderr
+    assert (tmp_path / "model.graph").exists(), done.stderr
     assert (tmp_path / "runs").read_text().split() == ["__main__", "__mp_main__"]
 
 
@@ -204,7 +216,7 @@ def test_a_subprocess_that_goes_wrong_raises_with_its_output_and_training_goes_o
         model, optimizer = trained()
         options = {"example_inputs": TOKENS, "build": lambda: make(), "timeout": 1 if make is hang else None}
         with pytest.raises(sharded.SaveError, match=f"(?s){message}.*last words"):
-            sharded.export(tmp_path / "out", model, format=["safetensors", "torchscript"], **options)
+            sharded.export(tmp_path / "out", model, format=["safetensors", GRAPH], **options)
         assert not psutil.Process().children()
         train(model, optimizer, [2])
 
@@ -239,7 +251,7 @@ class Silent(nn.Linear):
 
 class Growing(nn.Linear):
     def forward(self, x):
-        return (x, x + 1) if torch.jit.is_tracing() else x
+        return (x, x + 1) if torch.jit.is_tracing() or torch.compiler.is_exporting() else x
 
 
 def with_meta_buffer():
@@ -252,7 +264,7 @@ def with_meta_buffer():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Drifting(2, 2), "Output 0 of the torchscript graph differs from the model's"),
+        (lambda: Drifting(2, 2), f"Output 0 of the {GRAPH} graph differs from the model's"),
         (lambda: Growing(2, 2), "returns 2 tensors, but the model returns 1"),
         (lambda: Silent(2, 2), "returns no tensor"),
         (lambda: None, "build returned a NoneType"),
@@ -263,7 +275,7 @@ def with_meta_buffer():
 )
 def test_a_graph_that_is_not_the_model_never_appears(in_process, tmp_path, make, message):
     with pytest.raises(sharded.SaveError, match=message):
-        sharded.export(tmp_path / "m", nn.Linear(2, 2), format="torchscript", example_inputs=torch.ones(2), build=make)
+        sharded.export(tmp_path / "m", nn.Linear(2, 2), format=GRAPH, example_inputs=torch.ones(2), build=make)
     assert names_in(tmp_path) == []
 
 

@@ -55,16 +55,26 @@ def test_torch_files_load_in_their_usual_layouts(ranks, tmp_path, layout):
     assert_same(ranks.run(load_into_shards, tmp_path / "file.pth"), [(state_of(model), None)] * 2)
 
 
-def test_old_and_recompressed_torch_files_load(tmp_path):
+def test_a_file_from_before_archives_loads_wherever_torch_reads_it_safely(tmp_path):
     model, _ = trained(stage=None)
     torch.save(model.state_dict(), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(tmp_path / "old.pt", weights_only=True)
+    except pickle.UnpicklingError:
+        with refused("from before torch 1.6.*torch.save it again", model):
+            sharded.load(tmp_path / "old.pt", model)
+    else:
+        assert_same(load_into_shards(tmp_path / "old.pt", stage=None), (state_of(model), None))
+
+
+def test_a_recompressed_torch_file_loads(tmp_path):
+    model, _ = trained(stage=None)
     torch.save(model.state_dict(), tmp_path / "new.pt")
     with zipfile.ZipFile(tmp_path / "new.pt") as source:
         with zipfile.ZipFile(tmp_path / "zipped.pt", "w", zipfile.ZIP_DEFLATED) as target:
             for name in source.namelist():
                 target.writestr(name, source.read(name))
-    for name in ("old.pt", "zipped.pt"):
-        assert_same(load_into_shards(tmp_path / name, stage=None), (state_of(model), None))
+    assert_same(load_into_shards(tmp_path / "zipped.pt", stage=None), (state_of(model), None))
 
 
 def test_a_module_called_module_keeps_its_name(tmp_path):
@@ -236,7 +246,7 @@ def test_files_that_are_damaged_or_hold_no_weights_are_named(tmp_path):
         (archive[:-100], "is damaged"),
         (tensors[:-1], "is damaged: it has .* bytes, but its header describes"),
         (tensors[:30], "is damaged: it ends inside its header"),
-        (b"", "is damaged, or holds no state dict"),
+        (b"", "is damaged: it is empty"),
         (b"<!DOCTYPE html>", "neither a safetensors file nor made by torch.save"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ]:

@@ -146,6 +146,7 @@ def test_gradients_from_before_wrapping_are_averaged_and_an_older_graph_is_refus
     assert ranks.run(program) == [[0.5, 0.5]] * 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_activation_may_be_part_of_the_model(ranks):
     def loop(ctx):
         model = ctx.wrap(nn.Sequential(network(), torch.jit.script(nn.GELU())))

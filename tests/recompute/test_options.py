@@ -98,7 +98,6 @@ def test_bad_options_are_refused_and_change_nothing(options, error, message):
     assert not is_recomputed(block)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_what_cannot_be_recomputed_is_refused():
     with pytest.raises(ValueError, match="Block is already recomputed"):
         recompute(recompute(Block()))
@@ -106,5 +105,10 @@ def test_what_cannot_be_recomputed_is_refused():
         recompute(torch.sin)
     with pytest.raises(TypeError, match="ModuleList has no forward"):
         recompute(nn.ModuleList([Block()]))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_cannot_be_recomputed():
     with pytest.raises(TypeError, match="TorchScript"):
         recompute(torch.jit.script(nn.Tanh()))

@@ -27,10 +27,13 @@ _ONE_RANKS_PART = (
     "{path} holds shards, which are only one rank's part of each tensor: it was written by torch.save on a "
     "sharded model or optimizer. Save with sharded.save, which writes whole tensors."
 )
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # Near the start of a file that is no archive.
 
 
 def read(file: OpenFile, tick: Callable[[], None]) -> Any:
     """The saved object, with a `Stored` for each tensor. The file's own checksums have been verified."""
+    if not file.size:
+        raise damaged(file.path, "it is empty")
     is_archive = file.read(0, min(file.size, 4)) == b"PK\x03\x04"
     if is_archive and check_archive(file.file, file.path, tick):
         tree = load_safely(file.file, file.path, "meta")
@@ -66,6 +69,13 @@ def load_safely(stream: IO[bytes], path: Path, device: str) -> Any:
             return torch.load(stream, map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
+        stream.seek(0)
+        if "zipfile format" in str(error) and _OLD_MAGIC in stream.read(32):
+            raise LoadError(
+                f"{path} is in the format from before torch 1.6, which torch {torch.__version__} cannot read without "
+                "running its pickled code. If you trust the file, torch.load it with weights_only=False, and "
+                "torch.save it again."
+            ) from error
         if not wanted:
             raise LoadError(f"{path} is damaged, or is neither a safetensors file nor made by torch.save.") from error
         if wanted[1].startswith(("sharded.", "torch.distributed.")):
