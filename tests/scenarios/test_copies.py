@@ -141,7 +141,7 @@ def test_a_pickle_from_a_world_of_one_works_in_another_process(ranks):
 
 def answer_in_child(model, pipe):
     try:
-        pipe.send(model(torch.ones(1, IN)).tolist())
+        pipe.send(model(torch.ones(1, IN, device=next(model.parameters()).device)).tolist())
     except sharded.ShardedError as error:
         pipe.send(str(error))
 

@@ -109,7 +109,7 @@ class AnyOrder(Net):
 ORDERS = {
     "layer_drop": lambda ctx: ctx.randint(3, 3).nonzero().flatten().tolist(),
     "reversed_on_odd_ranks": lambda ctx: [2, 1, 0] if ctx.rank % 2 else [0, 1, 2],
-    "shuffled": lambda ctx: torch.randperm(3, generator=ctx.rng).tolist(),
+    "shuffled": lambda ctx: torch.randperm(3, generator=ctx.rng, device="cpu").tolist(),
     "repeated_by_rank": lambda ctx: [0, *[1] * (ctx.rank + 1), 2],
     "random_walk": lambda ctx: ctx.randint(3, int(ctx.randint(6, 1))).tolist(),
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 
 import pytest
 import torch
@@ -108,19 +109,24 @@ def test_the_mode_may_be_set_on_the_inner_module_alone(ranks):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_memory_stays_flat_over_a_thousand_forwards_whose_backward_never_comes(ranks, stage):
+    # A thread of gloo's lets go of a collective's buffers some time after the wait, so there the peak varies.
+    peak_repeats = ranks.backend not in ("collectives", "gloo-cuda")
+
     def forwards(ctx, model, count):
         for _ in range(count):
             assert model(batch(ctx)).requires_grad
+        time.sleep(0 if peak_repeats else 1)
 
     def loop(ctx):
         with LiveBytes() as memory:
             model = wrap(ctx, Net(depth=2))
             forwards(ctx, model, 20)
             gc.collect()
-            objects, early_peak = len(gc.get_objects()), memory.peak
+            objects, early, early_peak = len(gc.get_objects()), memory.now, memory.peak
             forwards(ctx, model, 1000)
         gc.collect()
-        assert memory.peak <= early_peak
+        assert memory.now == early
+        assert memory.peak <= early_peak or not peak_repeats
         assert len(gc.get_objects()) - objects < 500  # One object left by each forward would make 1000.
         train(ctx, model)
 

@@ -10,6 +10,7 @@ from torch import nn
 import sharded
 from tests.scenarios.models import FLOAT32_TOLERANCE, STEPS, Net, batch, gradients, loss_of, sgd, train, wrap
 from tests.support.memory import LiveBytes
+from tests.support.worker import GPU_BACKENDS
 
 pytestmark = pytest.mark.every_backend
 
@@ -39,6 +40,9 @@ def every_dense_optimizer():
 
 @pytest.mark.parametrize(("kind", "options"), list(every_dense_optimizer()))
 def test_every_optimizer_reaches_the_plain_weights_and_state(ranks, kind, options):
+    if kind is torch.optim.Adagrad and "fused" in options and ranks.backend in GPU_BACKENDS:
+        pytest.skip("torch 2.11 has no fused Adagrad for CUDA")
+
     def loop(ctx):
         model = wrap(ctx, Net(depth=1, outputs=1))  # One row leaves every rank but the first an empty shard.
         parameters = [p for p in model.parameters() if p.ndim == 2 or kind.__name__ != "Muon"]
@@ -221,7 +225,7 @@ def test_autocast_gives_the_plain_result(ranks, forwards):
         def loss():
             total = 0
             for _ in range(forwards):
-                with torch.autocast("cpu", torch.bfloat16):
+                with torch.autocast(ctx.device.type, torch.bfloat16):
                     output = model(batch(ctx).float())
                 assert output.dtype == torch.bfloat16
                 total += loss_of(output.float())
@@ -236,7 +240,7 @@ def test_backward_and_step_may_run_inside_autocast(ranks):
     def loop(ctx):
         model = wrap(ctx, Net().float())
         # With its cache on, autocast hides each step from the plain model too.
-        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        with torch.autocast(ctx.device.type, torch.bfloat16, cache_enabled=False):
             train(ctx, model, loss=lambda: loss_of(model(batch(ctx).float()).float()))
 
     ranks.assert_same_as_plain(loop, tolerance=FLOAT32_TOLERANCE)
@@ -248,7 +252,7 @@ def test_autocast_keeps_no_copy_of_released_weights(ranks):
         half_copies = 2 * sum(parameter.numel() for parameter in model.parameters())
         x = ctx.randn(1, 4).float()
         train(ctx, model, loss=lambda: loss_of(model(x)) / 100, steps=2)  # Any pool of buffers is now filled.
-        with torch.autocast("cpu", torch.bfloat16), LiveBytes() as memory:
+        with torch.autocast(ctx.device.type, torch.bfloat16), LiveBytes() as memory:
             output = model(x)
             held = memory.now
         assert held > 0.8 * half_copies if ctx.plain else held < 0.4 * half_copies
@@ -263,7 +267,7 @@ def test_an_overflow_in_one_shard_of_one_rank_makes_all_ranks_skip_the_step(rank
     def loop(ctx):
         model = wrap(ctx, Net(depth=2).float())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, **variant)
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        scaler = torch.amp.GradScaler(ctx.device.type, init_scale=1024.0)
         for overflow in (False, True, False):
             optimizer.zero_grad()
             spike = math.inf if overflow and ctx.rank == ctx.world - 1 else 0.0

@@ -107,7 +107,7 @@ def test_an_edit_through_an_alias_taken_long_before_is_seen(ranks, alias):
 @pytest.mark.parametrize(
     ("convert", "tolerance"),
     [
-        (lambda model: model.to("cpu"), 1e-10),
+        (lambda model: model.to(torch.get_default_device()), 1e-10),
         (lambda model: model.module.double(), 1e-10),
         (lambda model: model.float().double(), 1e-10),
         (lambda model: model.to(torch.float32), FLOAT32_TOLERANCE),
