@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from sharded.layout import Cut
 from sharded.torch_internals import below_autograd
 
 BROADCAST_BYTES = 32 * 2**20
+_FORM = attrgetter("dtype", "is_cpu")
 _FLAT = torch.contiguous_format
 _WIDENED = {torch.float32: torch.bfloat16}
 
@@ -72,10 +74,7 @@ class Exchange:
                 wholes.append(buffers[-1].as_strided(cut.shape, cut.strides))
                 cut.take(wholes[-1], self.rank).copy_(shards[at], non_blocking=self.device.type != "cpu")
             for pack in route.packs:
-                own = [shards[at] for at in pack.positions]
-                flat = torch_internals.concatenate_flat(own if pack.plain else list(map(_as_piece, own, pack.cuts)))
-                buffers.append(self.pool.take(pack.piece * self.size, pack.dtype))
-                buffers[-1].narrow(0, self.rank * pack.piece, pack.piece).copy_(flat)
+                buffers.append(self._pack_rows([shards[at] for at in pack.positions], pack))
             works = self.transport.gather(buffers) if buffers else []
 
         def finish() -> list[Tensor]:
@@ -113,6 +112,17 @@ class Exchange:
             return route.in_order(rows)
 
         return Transfer(self.transport, works, finish)
+
+    def _pack_rows(self, shards: list[Tensor], pack: Pack) -> Tensor:
+        """A buffer with this rank's row filled in."""
+        buffer = self.pool.take(pack.piece * self.size, pack.dtype)
+        if pack.plain and set(map(_FORM, shards)) == {_FORM(buffer)}:
+            for span, geometry in pack.stacks:
+                torch.cat(shards[span], out=buffer.as_strided(*geometry))
+        else:  # On a GPU, `cat` would launch a kernel for each tensor that it casts.
+            flat = torch_internals.concatenate_flat(shards if pack.plain else list(map(_as_piece, shards, pack.cuts)))
+            buffer.narrow(0, self.rank * pack.piece, pack.piece).copy_(flat)
+        return buffer
 
     def _pack(self, wholes: list[Any], pack: Pack) -> Tensor:
         # Packing casts bfloat16 by itself, which spares a whole copy of each gradient in float32.

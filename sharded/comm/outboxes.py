@@ -27,6 +27,7 @@ SHARED_BYTES = 32 * 2**20
 # An outbox is a sparse file, which takes memory only where it has been written. Slots lie `SHARED_BYTES` apart.
 FILE_BYTES = 2**44
 _NOTICE = struct.Struct("<?qq")  # Whether a message has been read (or else sent), its number, and its offset.
+_MESSAGE = ctypes.c_char * FILE_BYTES  # One type for all sizes, since making a type outlasts reading a small message.
 
 
 class _Slot:
@@ -87,7 +88,7 @@ class Delivery:
             neighbour.listen(left)
         # Read and not mapped, so that each outbox counts once in the ranks' resident memory.
         for tensor in self.tensors:
-            memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+            memory = memoryview(_MESSAGE.from_address(tensor.data_ptr()))[: tensor.nbytes]
             offset += os.preadv(neighbour.file.fileno(), [memory], offset)
         neighbour.tell(True, self.number)
 

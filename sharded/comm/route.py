@@ -24,6 +24,13 @@ class Item(NamedTuple):
         return self.summed_as or self.dtype
 
 
+class Stack(NamedTuple):
+    """Neighbours in a pack whose rows have one shape, so that their shards are joined without a view of each."""
+
+    span: slice
+    geometry: tuple[tuple[int, ...], tuple[int, ...], int]  # Of this rank's rows in the buffer: size, strides, offset.
+
+
 class Pack:
     """Small tensors of one type that share a buffer, which has a row for each rank.
 
@@ -39,6 +46,13 @@ class Pack:
         self.local_shapes = [cut.local_shape(rank) for cut in cuts]
         self.permuted = any(cut.channels_last for cut in cuts)
         self.plain = not self.permuted and all(cut.even for cut in cuts)  # Each shard is its piece as it is.
+        self.stacks: list[Stack] = []
+        for row, run in itertools.groupby(range(len(cuts)), key=lambda at: cuts[at].shape[1:]) if self.plain else ():
+            members = list(run)
+            first, last = members[0], members[-1]
+            shape = (sum(self.local_shapes[at][0] for at in members), *row)
+            offset = rank * self.piece + self.offsets[first]
+            self.stacks.append(Stack(slice(first, last + 1), (shape, self.strides[first], offset)))
 
 
 class Route:
@@ -56,6 +70,8 @@ class Route:
                 self.large.append(at)
             else:
                 small.setdefault((dtype, items[at].sum_type), []).append(at)
+        for positions in small.values():
+            positions.sort(key=lambda at: items[at].cut.shape[1:])
         self.packs = [Pack(key[0], ats, [items[at].cut for at in ats], transport.rank) for key, ats in small.items()]
         # What a reduce leaves on this rank: of each large item, and then of each pack.
         self.sums = [Sum(items[at].cut.piece, items[at].sum_type) for at in self.large]
