@@ -159,6 +159,8 @@ is_bare_zeros: Callable[[Tensor], bool] = TensorBase._is_zerotensor
 current_graph_task: Callable[[], int] = _C._current_graph_task_id
 # Raises RuntimeError for a leaf whose gradient `torch.autograd.grad` is to return.
 will_execute: Callable[[Any], bool] = _C._will_engine_execute_node
+# True only if no running backward was told which gradients to compute, so that all its nodes are executed.
+executes_everything: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -225,11 +227,15 @@ child_table: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_m
 _CALL_HOOKS, _INPUT_HOOK = -1, -2
 
 
-def add_call_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """`before` goes ahead of the other hooks. `after` runs even if the forward raises."""
-    module._forward_pre_hooks[_CALL_HOOKS] = before
+def call_before(module: nn.Module, hook: Callable[..., None]) -> None:
+    """It goes ahead of the other hooks."""
+    module._forward_pre_hooks[_CALL_HOOKS] = hook
     module._forward_pre_hooks.move_to_end(_CALL_HOOKS, last=False)  # type: ignore[attr-defined]
-    module._forward_hooks[_CALL_HOOKS] = after
+
+
+def call_after(module: nn.Module, hook: Callable[..., None]) -> None:
+    """It runs even if the forward raises, and already for a call whose pre-hook adds it."""
+    module._forward_hooks[_CALL_HOOKS] = hook
     module._forward_hooks_always_called[_CALL_HOOKS] = True
 
 

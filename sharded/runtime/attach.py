@@ -92,6 +92,7 @@ def _leave_unit(module: nn.Module, args: Any, output: Any) -> None:
 @left_alone
 def _enter_part(module: nn.Module, args: Any) -> None:
     if not torch.compiler.is_compiling() and not _is_inside(module):
+        torch_internals.call_after(module, _leave_part)  # Most parts are never called on their own, and are spared it.
         _enter(module, args)
 
 
@@ -140,7 +141,8 @@ class Tree:
                 )
 
     def _shape(self) -> list[int]:
-        return [id(child) for _, module in self.alive() for child in torch_internals.child_table(module).values()]
+        modules = [module for reference in self.modules.values() if (module := reference()) is not None]
+        return [id(child) for children in map(torch_internals.child_table, modules) for child in children.values()]
 
     def attach(self, model: Model) -> None:
         root = self.modules[""]() if "" in self.modules else None
@@ -186,7 +188,9 @@ def _install(module: nn.Module, model: Model, is_edge: bool) -> Table:
     table = Table(torch_internals.parameter_table(module))
     table.model = model
     torch_internals.set_parameter_table(module, table)
-    torch_internals.add_call_hooks(module, *((_enter_unit, _leave_unit) if is_edge else (_enter_part, _leave_part)))
+    torch_internals.call_before(module, _enter_unit if is_edge else _enter_part)
+    if is_edge:
+        torch_internals.call_after(module, _leave_unit)
     return table
 
 

@@ -128,11 +128,11 @@ class Backward:
             ticket.kept.pop(id(node), None)
         self.passes.release(unit)
         with torch_internals.without_torch_function():
-            wanted = {
-                at: grad
-                for at, grad, (leaf, _) in zip(positions, grads, node.next_functions, strict=True)
-                if self._is_wanted(unit.params[at], leaf)
-            }
+            wanted = dict(zip(positions, grads, strict=True))
+            everything = self._captured is None and torch_internals.executes_everything()
+            if not everything or not all(map(gradients.requires_grad, unit.params)):
+                leaves = zip(wanted.items(), node.next_functions, strict=True)
+                wanted = {at: grad for (at, grad), (leaf, _) in leaves if self._is_wanted(unit.params[at], leaf)}
         self._hand_in(model, unit, wanted)
 
     @exclusive
@@ -192,12 +192,11 @@ class Backward:
         for at, grad in grads.items():
             if grad is None:
                 continue
-            spec = unit.params[at].spec
             if grad.is_sparse:
-                _check_dense(spec.name, grad)
+                _check_dense(unit.params[at].spec.name, grad)
             if torch_internals.is_bare_zeros(grad):
                 grads[at] = grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-            if spec.part is not None and grad.shape != spec.cut.shape:
+            if model.blueprint.parallel and (spec := unit.params[at].spec).part and grad.shape != spec.cut.shape:
                 grads[at] = spec.part.take(grad)  # It was used whole, outside the model.
         if model.syncing or self._captured is not None:
             self.open(model, reducing=True)

@@ -39,17 +39,18 @@ class Reference:
 
     def restore(self) -> Tensor:
         model, source = self.model, self.source
-        param = model.params[source.number]
-        if param.cell.version != self.version:
+        if model.stamp != source.stamp and (param := model.params[source.number]).cell.version != self.version:
             raise RuntimeError(f"{_EDITED}: {param.spec.name} has changed since the forward. Step after the backward.")
         whole = model.engine.passes.unpack(model, source.number, source.exact, self.ticket)
         if source.cast is not None:
             whole = whole.to(source.cast)
         size, strides, offset = self.geometry
-        if whole.dtype is self.dtype:
-            view = whole.as_strided(size, strides, offset)
-        else:
+        if whole.dtype is not self.dtype:
             view = whole.new_empty(0, dtype=self.dtype).set_(whole.untyped_storage(), offset, size, strides)
+        elif strides == (1,) and size == whole.shape and not offset:
+            view = whole
+        else:
+            view = whole.as_strided(size, strides, offset)
         if self.parallel is None:
             return view
         kind, mesh, placements, shape, strides = self.parallel

@@ -15,7 +15,8 @@ _TYPES = (torch.float32, torch.float64)
 
 
 def is_small(rows: Tensor) -> bool:
-    return type(rows) is Tensor and rows.is_cpu and 0 < rows.numel() <= JOINED_ELEMENTS and rows.dtype in _TYPES
+    on_host = type(rows) is Tensor and rows.is_cpu
+    return on_host and rows.dim() > 0 and 0 < rows.numel() <= JOINED_ELEMENTS and rows.dtype in _TYPES
 
 
 def bundle(keys: Iterable[Hashable]) -> tuple[list[list[int]], list[int]]:

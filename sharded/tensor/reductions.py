@@ -18,7 +18,7 @@ from sharded.tensor.operators import Operator
 from sharded.tensor.shard import ActsAsWhole, Shard, announce_write, require_all_reduced
 from sharded.tensor.view import ShardView
 
-_GROUP = attrgetter("spec.placement", "local.is_cpu", "local.dtype")
+_GROUP, _KIND = attrgetter("spec.placement", "local.is_cpu", "local.dtype"), attrgetter("spec.kind")
 
 
 def _argument(args: Any, kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -48,29 +48,30 @@ def _counted(shard: Shard) -> Tensor:
 def _norms(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> Any:
     if not _agree(f"a {order}-norm", shards):
         return NotImplemented
-    first = shards[0].local
-    result = (dtype or first.dtype).to_real()
+    result = (dtype or shards[0].local.dtype).to_real()
     # A part in half precision would be rounded twice.
     working = dtype or (torch.float32 if result.itemsize < 4 else None)
-    # What a rank does not answer for adds nothing to a norm.
-    nothing = first.new_full((1,), math.inf if order < 0 else 0.0)
-    rows = [shard.local if shard.spec.is_counted else nothing for shard in shards]
-    stacked = _from_all(_norm_of_each(rows, order, working), shards[0])
+    stacked = _from_all(_norm_of_each(shards, order, working), shards[0])
     totals = stacked.sum(0) if order == 0 else torch.linalg.vector_norm(stacked, order, dim=0)
     with torch_internals.below_autograd():
         return list(totals.to(result).unbind())
 
 
-def _norm_of_each(rows: list[Tensor], order: float, dtype: torch.dtype | None) -> Tensor:
-    bundles, alone = bundle([one.shape if is_small(one) else None for one in rows])
-    parts = [torch.stack(torch_internals.norms([rows[at] for at in alone], order, dtype))] if alone else []
+def _norm_of_each(shards: Sequence[Shard], order: float, dtype: torch.dtype | None) -> Tensor:
+    """This rank's part of each norm, for shards of one type and device."""
+    kinds = list(map(_KIND, shards))
+    samples = dict(zip(kinds, shards, strict=True))
+    small = {kind: kind for kind, one in samples.items() if one.spec.is_counted and is_small(one.local)}
+    bundles, alone = bundle(map(small.get, kinds))
+    # What a rank does not answer for adds nothing to a norm.
+    nothing = shards[0].local.new_full((1,), math.inf if order < 0 else 0.0)
+    rows = [shards[at].local if shards[at].spec.is_counted else nothing for at in alone]
+    parts = [torch.stack(torch_internals.norms(rows, order, dtype))] if rows else []
     for positions in bundles:
-        joined = torch.stack([rows[at] for at in positions]).reshape(len(positions), -1)
+        joined = torch.cat([shards[at].local for at in positions]).reshape(len(positions), -1)
         parts.append(torch.linalg.vector_norm(joined, order, dim=1, dtype=dtype))
-    if alone == list(range(len(rows))):
-        return parts[0]
-    places = torch.tensor([*alone, *chain.from_iterable(bundles)], device="cpu")
-    return torch.cat(parts)[places.argsort()]
+    norms, places = torch.cat(parts) if bundles else parts[0], [*alone, *chain.from_iterable(bundles)]
+    return norms if places == list(range(len(shards))) else norms[torch.tensor(places, device="cpu").argsort()]
 
 
 def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

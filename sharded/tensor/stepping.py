@@ -81,9 +81,7 @@ class _Groups:
             bundles, alone = [], list(range(len(rows)))
         for positions in bundles:
             yield from self._joined(*([column[at] for at in positions] for column in (rows, grads, states)))
-        with torch_internals.below_autograd():
-            params = [self._plain(rows[at].detach(), grads[at], states[at]) for at in alone]
-        yield params
+        yield from self._plain(*([column[at] for at in alone] for column in (rows, grads, states)))
 
     def _sort(self, group: dict[str, Any]) -> tuple[list[Any], list[State], list[Tensor]]:
         """The shards that can step as rows, with their states as rows; and the parameters that step as they are.
@@ -110,8 +108,8 @@ class _Groups:
         """One parameter that has the rows of all. They get theirs back after its step."""
         columns = {name: [state[name] for state in states] for name in states[0]}
         state = {name: torch.cat(column) if column[0].dim() else column[0].clone() for name, column in columns.items()}
-        joined = self._plain(torch.cat(rows), torch.cat(grads), state)
-        yield [joined]
+        joined = torch.cat(rows)
+        yield from self._plain([joined], [torch.cat(grads)], [state])
         lengths = [one.shape[0] for one in rows]
         with torch_internals.below_autograd():
             torch.split_with_sizes_copy(joined, lengths, out=rows)
@@ -121,17 +119,23 @@ class _Groups:
                 else:
                     torch_internals.copy_each(column, [state[name]] * len(column))
 
-    def _plain(self, rows: Tensor, grad: Tensor, state: State) -> Tensor:
-        rows.grad = grad
-        self.state[rows] = state
-        return rows
+    def _plain(self, rows: list[Any], grads: list[Any], states: list[Any]) -> Iterator[list[Tensor]]:
+        """The rows as parameters, which have their gradients for as long as they step."""
+        self.state.update(zip(rows, states, strict=True))
+        try:
+            for one, grad in zip(rows, grads, strict=True):
+                one.grad = grad
+            yield rows
+        finally:
+            for one in rows:
+                one.grad = None
 
 
 def _rows_of(state: State, param: Any) -> State | None:
     """`state` with rows in the place of shards, if it holds nothing but shards like `param`, and plain scalars."""
-    rows, kind = state.copy(), param.spec.kind
+    rows, spec = state.copy(), param.spec
     for name, value in state.items():
-        if type(value) is Shard and value.spec.kind is kind:
+        if type(value) is Shard and (value.spec is spec or value.spec.kind is spec.kind):
             rows[name] = value.local
         elif type(value) not in _PLAIN or value.dim():
             return None
@@ -140,7 +144,7 @@ def _rows_of(state: State, param: Any) -> State | None:
 
 def _likeness(rows: Tensor, state: State) -> Hashable:
     """Equal for shards that can step as one. SGD, which keeps one tensor at most, does too little to gain by it."""
-    if len(state) < 2 or not is_small(rows) or not rows.dim():
+    if len(state) < 2 or not is_small(rows):
         return None
     # Scalars, such as the count of steps, must be equal.
     return rows.dtype, rows.shape[1:], *state, *[one.dtype if one.dim() else one.item() for one in state.values()]
