@@ -163,6 +163,13 @@ will_execute: Callable[[Any], bool] = _C._will_engine_execute_node
 executes_everything: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
+def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply`, without its search for tensors that have escaped from `torch.func`, if none is running."""
+    if _C._are_functorch_transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the running backward has finished. If that fails, the callback is dropped unrun."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -59,7 +59,7 @@ class Backward:
         self.passes, self.engine, self.lock = passes, passes.engine, passes.lock
         self.tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # Of every forward whose graph is alive.
         self._end: weakref.ref[_End] | None = None  # Set while a backward runs.
-        self._involved: list[Ticket] = []
+        self.involved: list[Ticket] = []  # Those that the running backward goes through.
         self._opened = False
         self._key: tuple[Any, ...] = ()
         self._syncing: Model | None = None  # One of the models that this backward is going to reduce for.
@@ -79,7 +79,7 @@ class Backward:
             self._end = weakref.ref(end)
             torch_internals.after_backward(end)
             due = {one: found for one in self.tickets if (found := one.due())}
-            self._involved, self._opened = list(due), False
+            self.involved, self._opened = list(due), False
             models = {model for found in due.values() for model in found}
             for model in list(self.engine.models.values()):
                 model.forget_wholes_if_lent()
@@ -87,8 +87,8 @@ class Backward:
             # Backwards share a plan when they go back through the same forwards, with the same weights to train.
             forwards = sorted((one.model.id, one.name, bool(one.kept)) for one in due)[:MAX_FORWARDS_IN_KEY]
             self._key = tuple(forwards), tuple(sorted(map(_situation, models)))
-        if ticket is not None and ticket not in self._involved:
-            self._involved.append(ticket)
+        if ticket is not None and ticket not in self.involved:
+            self.involved.append(ticket)
 
     def open(self, model: Model, reducing: bool = False) -> None:
         """Have a pass open for what the backward needs. Until it has something to reduce, it is a mere read."""
@@ -101,9 +101,9 @@ class Backward:
 
     def finish(self, failed: bool = False) -> None:
         self._end = None
-        for ticket in self._involved:
+        for ticket in self.involved:
             ticket.kept.clear()
-        self._involved = []
+        self.involved = []
         if not self.passes.frames:
             self.passes.release_loose()
         syncing, self._syncing = self._syncing, None

@@ -55,7 +55,7 @@ class Gather(torch.autograd.Function):
     def forward(ctx: Any, job: Job, wholes: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.job = job
         ctx.set_materialize_grads(False)
-        return tuple([whole.detach() for whole in wholes])
+        return tuple(map(Tensor.detach, wholes))
 
     @staticmethod
     @torch_internals.left_alone
@@ -71,8 +71,8 @@ def connect(model: Model, unit: Unit, wholes: dict[int, Tensor], exact: bool, ti
         if not positions:
             return None
         job = Job(model, unit, positions, exact, ticket)
-        apply: Any = Gather.apply
-        outputs = apply(job, [wholes[at] for at in positions], *[unit.params[at] for at in positions])
+        params = map(unit.params.__getitem__, positions)
+        outputs = torch_internals.apply_function(Gather, job, list(map(wholes.__getitem__, positions)), *params)
     wholes.update(zip(positions, outputs, strict=True))
     node = outputs[0].grad_fn
     if ticket is not None:

@@ -167,7 +167,7 @@ class Passes:
     def _push_savers(self, frame: Frame, table: Table, ticket: Ticket) -> None:
         model = table.model
         contexts: list[Any] = [hooks] if (hooks := saved.saver(ticket)) is not None else []
-        if torch.is_autocast_enabled(model.placement.device.type) and not torch_internals.compile_in_use():
+        if torch.is_autocast_enabled(model.placement.device_type) and not torch_internals.compile_in_use():
             frozen = any(not param.requires_grad for number in table.units for param in model.units[number].params)
             if frozen and (contexts or saved.is_saving()):
                 contexts.append(saved.CastWatcher())  # type: ignore[no-untyped-call]
@@ -218,8 +218,17 @@ class Passes:
         self._open(model)
         return self.engine.gather(model, model.entry("fetch", unit, 1 << at))[0]
 
-    @exclusive
     def unpack(self, model: Model, index: int, exact: bool, ticket: Ticket | None) -> Tensor:
+        """The whole of a weight that a forward has saved."""
+        unit, at = model.place[index]
+        whole = self._recent.get(unit)
+        # For all but the first of a unit's weights there is nothing to change, and so nothing to lock.
+        if whole is not None and not exact and ticket in self.backward.involved and (tensors := whole.tensors):
+            return tensors[at]
+        return self._unpack(model, index, exact, ticket)
+
+    @exclusive
+    def _unpack(self, model: Model, index: int, exact: bool, ticket: Ticket | None) -> Tensor:
         if in_backward := self.backward.in_progress():
             self.backward.join(ticket)
         if exact:

@@ -33,7 +33,9 @@ class Reference:
     source: Source
     version: int
     dtype: torch.dtype
-    geometry: tuple[Any, Any, Any]  # Size, strides and offset.
+    size: torch.Size
+    strides: tuple[int, ...]
+    offset: Any
     ticket: Ticket | None
     parallel: Any = None  # If it was saved as a `DTensor`: its class, mesh, placements, shape and strides.
 
@@ -44,7 +46,7 @@ class Reference:
         whole = model.engine.passes.unpack(model, source.number, source.exact, self.ticket)
         if source.cast is not None:
             whole = whole.to(source.cast)
-        size, strides, offset = self.geometry
+        size, strides, offset = self.size, self.strides, self.offset
         if whole.dtype is not self.dtype:
             view = whole.new_empty(0, dtype=self.dtype).set_(whole.untyped_storage(), offset, size, strides)
         elif strides == (1,) and size == whole.shape and not offset:
@@ -123,8 +125,10 @@ def _reference(tensor: Tensor, source: Source, ticket: Ticket | None) -> Referen
     model = source.model()
     if model is None or source.stamp != model.stamp or tensor.is_conj() or tensor.is_neg():
         return None
-    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return Reference(model, source, model.params[source.number].cell.version, tensor.dtype, geometry, ticket)
+    version = model.params[source.number].cell.version
+    return Reference(
+        model, source, version, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), ticket
+    )
 
 
 def _refer_to_part(tensor: Any, ticket: Ticket | None) -> Reference | None:

@@ -56,7 +56,7 @@ class Watch:
         self.idle: Callable[[], None] | None = None  # Called now and then during a long wait at a meeting.
         self.farewell: str | None = None  # Set at exit, when giving up on the others is no fault of theirs.
         self._last_pass: Wish | None = None
-        self._last_seen = "before wrapping its model"
+        self._place: tuple[str, Wish] | None = None
         self._moved = time.monotonic()
         self._warned = False
 
@@ -70,9 +70,14 @@ class Watch:
         self._moved, self._warned = time.monotonic(), False
         current = self.engine.schedule.open
         if current is not None:
-            self._last_seen = f"inside {_noun(current.kind)}"
+            self._place = "inside", current.kind
         elif (left := self._last_pass or self.wish) is not None:
-            self._last_seen = f"leaving {_noun(left)}"
+            self._place = "leaving", left
+
+    @property
+    def _last_seen(self) -> str:
+        place = self._place
+        return "before wrapping its model" if place is None else f"{place[0]} {_noun(place[1])}"
 
     def callbacks(self) -> tuple[Callable[[], Any], Callable[[], None]]:
         """For the channel's thread, which must not keep the engine alive."""

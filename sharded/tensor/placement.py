@@ -48,6 +48,7 @@ class Placement:
 
     def __init__(self, referee: Referee, device: torch.device, grid: Grid) -> None:
         self.referee, self.device, self.grid = referee, device, grid
+        self.device_type = device.type  # Torch formats it anew each time.
         self.holders = grid.holders  # Ranks of the world, in the order of their rows.
         self.rank, self.size = self.holders.index(referee.world.rank), len(self.holders)
         self.operator_gathers = Counter[str]()  # By the operator that had no better rule.
