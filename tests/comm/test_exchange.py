@@ -43,6 +43,28 @@ def test_gather_and_reduce_move_large_small_uneven_and_empty_tensors(ranks, worl
     ranks.run(program, world=world)
 
 
+@pytest.mark.parametrize("backend", ["gloo", "collectives"])
+@pytest.mark.parametrize("world", [2, 3])
+def test_small_shards_that_are_joined_by_the_shape_of_their_rows_come_back_in_order(ranks, world):
+    def program():
+        engine, rank = default_engine(), dist.get_rank()
+        engine.together("test")
+        exchange = engine.placement(torch.device("cpu")).exchange
+        shapes = [(6, 5), (12,), (6, 1, 3, 3), (18, 5), (6, 4, 1, 1), (6,), (12, 1, 3, 3), (6, 2)]
+        generator = torch.Generator().manual_seed(0)
+        wholes = [torch.randn(shape, generator=generator) for shape in shapes]
+        items = [Item(Cut.of(whole, world), whole.dtype) for whole in wholes]
+        route = exchange.route(items)
+        assert [len(pack.stacks) for pack in route.packs] == [5]
+        transfer = exchange.gather(
+            [item.cut.take(whole, rank) for item, whole in zip(items, wholes, strict=True)], route
+        )
+        transfer.wait(60)
+        torch.testing.assert_close(transfer.finish(), wholes, rtol=0, atol=0)
+
+    ranks.run(program, world=world)
+
+
 @pytest.mark.parametrize("types", ["bfloat16 bfloat16", "bfloat16 float16", "float64 float64", "none bfloat16"])
 def test_packed_gradients_of_any_types_are_summed_in_the_type_of_the_reduce(ranks, types):
     def gradients(rank):

@@ -325,3 +325,14 @@ def test_a_part_without_a_unit_may_call_itself_when_it_is_called_from_outside(ra
         ctx.backward(model.part(ctx.randn(3), 2).sum() + model.other(ctx.randn(3)).sum())
 
     ranks.assert_same_as_plain(loop)
+
+
+def test_a_part_that_raises_in_its_first_call_from_outside_leaves_the_model_at_rest(ranks):
+    def loop(ctx):
+        model = wrap(ctx, Net())
+        with pytest.raises(RuntimeError, match="normalized_shape"):
+            model.blocks[0].norm(ctx.randn(WIDTH + 1))
+        assert isinstance(model.blocks[0].norm.weight, nn.Parameter)
+        train(ctx, model)
+
+    ranks.assert_same_as_plain(loop)

@@ -1,5 +1,8 @@
 """Torch's elementwise optimizers step plain rows, small ones joined, and nobody can tell."""
 
+import contextlib
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -64,6 +67,20 @@ def test_once_there_is_state_a_step_dispatches_on_no_shard(kind, options):
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_a_parameter_that_is_listed_twice_takes_two_steps():
     assert_same(torch.optim.AdamW, {}, listed=lambda params: params + params[:1])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_step_holds_no_gradient_afterwards(fails):
+    model = sharded.ShardedModule(nn.Linear(3, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.param_groups[0]["lr"] = None if fails else 0.1
+    model(torch.ones(3)).sum().backward()
+    memory = [weakref.ref(param.grad.to_local().untyped_storage()) for param in model.parameters()]
+    with pytest.raises(TypeError) if fails else contextlib.nullcontext():
+        optimizer.step()
+    optimizer.zero_grad()
+    gc.collect()
+    assert [reference() for reference in memory] == [None, None]
 
 
 def test_hooks_change_what_is_stepped_and_see_the_result():
