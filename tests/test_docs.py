@@ -345,12 +345,14 @@ def one_rank_that_is_told_to_stop_makes_all_save_and_exit(run):
 
 
 def starts_and_flops(model):
-    """How often the first block starts in a forward and a backward, and the arithmetic of all matrix products."""
+    """How often the first block starts in a forward and a backward, and the arithmetic of the linear layers."""
     calls = []
     model.blocks[0].attention_norm.register_forward_pre_hook(lambda *_: calls.append(None))
     with FlopCounterMode(display=False) as counter:
         model(tokens()).sum().backward()
-    return len(calls), counter.get_total_flops()
+    # Not the total: some versions of torch count attention on a CPU too, which is recomputed.
+    flops = counter.get_flop_counts()["Global"]
+    return len(calls), flops[torch.ops.aten.mm] + flops[torch.ops.aten.addmm]
 
 
 @runs("recompute.md", "recompute=True")
