@@ -29,8 +29,9 @@ def loss_mismatches(workload: Workload, runs: Runs) -> list[str]:
 
 def summarize(workload: Workload, runs: Runs) -> dict[str, dict[str, Any]]:
     figures: dict[str, dict[str, Any]] = {}
+    by_round = {system: [statistics.median(result["seconds"]) for result in rounds] for system, rounds in runs.items()}
     for system, rounds in runs.items():
-        seconds = report.spread([statistics.median(result["seconds"]) for result in rounds])
+        seconds = report.spread(by_round[system])
         peaks = {
             name: statistics.median(result["peaks"][name] for result in rounds if name in result["peaks"])
             for name in rounds[0]["peaks"]
@@ -51,6 +52,7 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, dict[str, Any]]:
     for system, figure in figures.items():
         if "fsdp2" in medians:
             figure["speed_over_fsdp2"] = medians["fsdp2"] / medians[system]
+            figure["speed_by_round"] = report.ratios(by_round["fsdp2"], by_round[system])
         if "floor" not in medians:
             continue
         overhead = figure["overhead_seconds"] = medians[system] - medians["floor"]
@@ -82,6 +84,7 @@ _COLUMNS = {
     "overhead_seconds": ("overhead, ms", _milliseconds),
     "overhead_over_fsdp2": ("overhead / FSDP2's", "{:.2f}".format),
     "speed_over_fsdp2": ("speed / FSDP2's", "{:.2f}".format),
+    "speed_by_round": ("by round", report.show_range),
     "tokens_per_second": ("tokens/s", "{:.0f}".format),
     "resident_bytes": ("peak resident, MiB", lambda size: _mebibytes(size, 0)),
     "tensor_bytes": ("peak tensors, MiB", _mebibytes),

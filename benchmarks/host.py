@@ -32,6 +32,8 @@ SYSTEMS = ("plain", "sharded", "fsdp2")
 ROWS, WIDTH = 1024, 4
 WARMUP = 3
 
+Round = dict[str, dict[str, float]]  # For each system, the seconds of a forward and of a backward.
+
 
 class Unit(nn.Module):
     """Four parameters with a row for each of up to 1024 ranks, so that no system has to pad."""
@@ -58,10 +60,12 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_flush_denormal(True)  # Gathers leave their outputs unfilled, and denormal numbers are slow.
     device = torch.device(args.device)
 
-    added = []
-    for world_size in args.worlds:
+    # The sizes take turns too, or a slow spell of the machine would look like growth with W.
+    taken: dict[int, list[Round]] = {world_size: [] for world_size in args.worlds}
+    for index, world_size in interleave(args.worlds, args.rounds):
         with fakes.group(world_size, args.stock_group):
-            added += added_time(args.layers, args.rounds, args.steps, device)
+            taken[world_size].append(time_round(index, args.layers, args.steps, device))
+    added = [row for world_size, rounds in taken.items() for row in added_time(world_size, rounds, args.layers)]
     print(f"Host time added to each of {args.layers} units\n\n{report.table(list(map(show_added, added)))}\n")
 
     with fakes.group(args.worlds[0], args.stock_group):
@@ -102,26 +106,27 @@ def time_passes(model: nn.Module, steps: int, device: torch.device) -> dict[str,
     return {"forward": statistics.median(forwards), "backward": statistics.median(backwards)}
 
 
-def added_time(layers: int, rounds: int, steps: int, device: torch.device) -> list[dict[str, Any]]:
+def time_round(index: int, layers: int, steps: int, device: torch.device) -> Round:
     models = {system: wrap(system, build(layers, device), device) for system in SYSTEMS}
     for model in models.values():
         time_passes(model, WARMUP, device)
-    times: dict[str, list[dict[str, float]]] = {system: [] for system in SYSTEMS}
-    for _, system in interleave(SYSTEMS, rounds):
-        times[system].append(time_passes(models[system], steps, device))
+    first = index % len(SYSTEMS)
+    return {system: time_passes(models[system], steps, device) for system in (*SYSTEMS[first:], *SYSTEMS[:first])}
 
-    def added(system: str, *phases: str) -> dict[str, float]:
-        pairs = zip(times[system], times["plain"], strict=True)
-        return report.spread([sum(own[phase] - plain[phase] for phase in phases) / layers for own, plain in pairs])
 
+def added_time(world_size: int, rounds: list[Round], layers: int) -> list[dict[str, Any]]:
+    def added(system: str, *phases: str) -> list[float]:
+        return [sum(times[system][phase] - times["plain"][phase] for phase in phases) / layers for times in rounds]
+
+    both = {system: added(system, "forward", "backward") for system in SYSTEMS}
     return [
         {
             "system": system,
-            "world_size": dist.get_world_size(),
-            "forward_seconds": added(system, "forward"),
-            "backward_seconds": added(system, "backward"),
-            "share_of_fsdp2": added(system, "forward", "backward")["median"]
-            / added("fsdp2", "forward", "backward")["median"],
+            "world_size": world_size,
+            "forward_seconds": report.spread(added(system, "forward")),
+            "backward_seconds": report.spread(added(system, "backward")),
+            "share_of_fsdp2": statistics.median(both[system]) / statistics.median(both["fsdp2"]),
+            "share_by_round": report.ratios(both[system], both["fsdp2"]),
         }
         for system in SYSTEMS[1:]
     ]
@@ -173,6 +178,7 @@ def show_added(row: dict[str, Any]) -> dict[str, str]:
         "forward, us": report.show_spread(row["forward_seconds"], 1e6, 0),
         "backward, us": report.show_spread(row["backward_seconds"], 1e6, 0),
         "both / FSDP2's": f"{row['share_of_fsdp2']:.2f}",
+        "by round": report.show_range(row["share_by_round"]),
     }
 
 

@@ -98,11 +98,14 @@ def measure(device: torch.device, system: str, kind: str, count: int, steps: int
 
 
 def summarize(runs: dict[tuple[str, str], list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    def both(kind: str, system: str) -> float:
-        return statistics.median(result["step"] + result["clip"] for result in runs[kind, system])
-
+    both = {case: [result["step"] + result["clip"] for result in rounds] for case, rounds in runs.items()}
     return [
-        {"kind": kind, "system": system, "share_of_dtensor": both(kind, system) / both(kind, "dtensor")}
+        {
+            "kind": kind,
+            "system": system,
+            "share_of_dtensor": statistics.median(both[kind, system]) / statistics.median(both[kind, "dtensor"]),
+            "share_by_round": report.ratios(both[kind, system], both[kind, "dtensor"]),
+        }
         | {f"{phase}_seconds": report.spread([result[phase] for result in rounds]) for phase in PHASES}
         for (kind, system), rounds in runs.items()
     ]
@@ -110,7 +113,11 @@ def summarize(runs: dict[tuple[str, str], list[dict[str, Any]]]) -> list[dict[st
 
 def show(row: dict[str, Any]) -> dict[str, str]:
     times = {f"{title}, ms": report.show_spread(row[f"{phase}_seconds"]) for phase, title in PHASES.items()}
-    return {"kind": row["kind"], "system": row["system"], **times, "both / DTensor's": f"{row['share_of_dtensor']:.2f}"}
+    shares = {
+        "both / DTensor's": f"{row['share_of_dtensor']:.2f}",
+        "by round": report.show_range(row["share_by_round"]),
+    }
+    return {"kind": row["kind"], "system": row["system"], **times, **shares}
 
 
 if __name__ == "__main__":

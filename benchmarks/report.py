@@ -37,6 +37,15 @@ def show_spread(figure: dict[str, float], scale: float = 1e3, digits: int = 1) -
     return f"{median} ({low}-{high})"
 
 
+def ratios(values: Sequence[float], others: Sequence[float]) -> dict[str, float]:
+    """The spread of the ratio within each round, which says how far to trust the ratio of the medians."""
+    return spread([value / other for value, other in zip(values, others, strict=True)])
+
+
+def show_range(figure: dict[str, float]) -> str:
+    return f"{figure['low']:.2f}-{figure['high']:.2f}"
+
+
 def table(rows: Sequence[dict[str, str]]) -> str:
     """A Markdown table that also reads well in a terminal."""
     lines = [list(rows[0]), *(list(row.values()) for row in rows)]

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import launch, link, optimizer, page, sections, step, turns
+from benchmarks import host, launch, link, optimizer, page, sections, step, turns
 from benchmarks.figures import loss_mismatches, render, summarize
 from benchmarks.measure import build, measure, whole_bytes_a_step
 from benchmarks.memory import peak_tensor_bytes
@@ -63,7 +63,7 @@ def test_without_deepspeed_one_line_says_that_it_is_left_out(monkeypatch, capsys
 
 @pytest.mark.parametrize("losses", [(3.0, 2.001), (3.0, math.nan)])
 def test_a_run_whose_losses_differ_fails(monkeypatch, losses):
-    runs = {"floor": [result(losses=(3.0, 9.0))], "ddp": [result()], "fsdp2": [result(), result(losses=losses)]}
+    runs = {"floor": [result(losses=(3.0, 9.0))] * 2, "ddp": [result()] * 2, "fsdp2": [result(), result(losses=losses)]}
     runs["floor"][0]["device"] = "CPU"
     monkeypatch.setattr(step, "run", lambda *_: runs)
     with pytest.raises(SystemExit, match=r"did not do the same work.*\ngpt: fsdp2 gave .* but ddp gave [^\n]*$"):
@@ -72,13 +72,15 @@ def test_a_run_whose_losses_differ_fails(monkeypatch, losses):
 
 def test_figures_are_medians_over_rounds_set_against_the_floor_and_fsdp2():
     rounds = [result((1.5, 1.5, 9.0), tensor_bytes=7), result((2.0,)), result((4.0,))]
-    figures = summarize(WORKLOADS["gpt"], {"floor": [result()], "fsdp2": [result((3.0,))], "sharded-3": rounds})
+    fsdp2 = [result((3.0,)), result((2.5,)), result((4.0,))]
+    figures = summarize(WORKLOADS["gpt"], {"floor": [result()] * 3, "fsdp2": fsdp2, "sharded-3": rounds})
     assert figures["sharded-3"] == {
         "seconds": {"median": 2.0, "low": 1.5, "high": 4.0},
         "fastest_seconds": 1.5,
         "overhead_seconds": 1.0,
         "overhead_over_fsdp2": 0.5,
         "speed_over_fsdp2": 1.5,
+        "speed_by_round": {"median": 1.25, "low": 1.0, "high": 2.0},
         "tokens_per_second": 256.0,
         "tensor_bytes": 7,
     }
@@ -275,6 +277,16 @@ def test_step_runs_under_torchrun_and_reports_once(tmp_path):
     figures = json.loads((tmp_path / "out.json").read_text())["workloads"]["gpt"]["systems"]
     assert output.count("| sharded-3 ") == 1
     assert 0 < figures["sharded-3"]["tensor_bytes"] < figures["ddp"]["tensor_bytes"] < figures["ddp"]["resident_bytes"]
+
+
+def test_added_host_time_is_taken_against_the_plain_model_of_the_same_round():
+    def one_round(*seconds):
+        return {system: {"forward": s, "backward": 2 * s} for system, s in zip(host.SYSTEMS, seconds, strict=True)}
+
+    ours, _ = host.added_time(8, [one_round(1, 3, 9), one_round(2, 8, 10), one_round(4, 8, 20)], layers=2)
+    assert ours["forward_seconds"] == {"median": 2, "low": 1, "high": 3}
+    assert ours["share_of_fsdp2"] == 0.5
+    assert host.show_added(ours)["by round"] == "0.25-0.75"
 
 
 def test_host_reports_each_world_size_and_the_growth(tmp_path):
