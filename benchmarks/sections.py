@@ -39,8 +39,8 @@ SECTIONS = {
     ),
     "deep": Section(
         "Many small layers",
-        "step deep --together 9 --systems floor sharded-3 sharded-3-sockets sharded-2 fsdp2 ddp fairscale-buckets "
-        "deepspeed-2 deepspeed-3",
+        "step deep --steps 30 --together 9 --systems floor sharded-3 sharded-3-sockets sharded-2 fsdp2 ddp "
+        "fairscale-buckets deepspeed-2 deepspeed-3",
         5,
     ),
     "lora": Section("LoRA", "step lora --together 3", 3),
