@@ -46,7 +46,8 @@ def main(argv: list[str] | None = None) -> None:
         if (output := run(command, KEPT / f"{'gpu-' if args.gpu else ''}{name}.json")) is None:
             failed.append(name)
             continue
-        write_section(page, machine, section.title, "\n\n".join([f"`python -m {command}`", output, section.about]))
+        method = f"`python -m {command}`\non {page.machine.format(**machine)}."
+        write_section(page, section.title, "\n\n".join([method, output, section.about]))
         if name == "gpt":
             draw()
     if failed:
@@ -71,17 +72,15 @@ def draw() -> None:
     plots.timeline(events, DOCS / "timeline.svg")
 
 
-def write_section(page: Page, machine: dict[str, object], title: str, body: str) -> None:
+def write_section(page: Page, title: str, body: str) -> None:
     """Put one section on the page. The others stay, and those that `page` does not list come last."""
     path = DOCS / page.file
-    introduction, *pieces = re.split(r"^## (.*)\n", path.read_text() if path.exists() else "", flags=re.MULTILINE)
+    _, *pieces = re.split(r"^## (.*)\n", path.read_text() if path.exists() else "", flags=re.MULTILINE)
     bodies = dict(zip(pieces[::2], pieces[1::2], strict=True))
-    if bodies and not all(str(fact) in introduction for fact in machine.values()):
-        print("The page's other sections are from another machine or version. Run them again too.", file=sys.stderr)
     bodies[title] = body
     order = dict.fromkeys([*(section.title for section in page.sections.values()), *bodies])
     sections = [f"## {heading}\n\n{bodies[heading].strip()}\n" for heading in order if heading in bodies]
-    path.write_text("\n".join([page.introduction.format(**machine), *sections]))
+    path.write_text("\n".join([page.introduction, *sections]))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ class Section(NamedTuple):
 
 class Page(NamedTuple):
     file: str
-    introduction: str  # With fields for the facts of the machine.
+    introduction: str
+    machine: str  # With fields for its facts. Each section has its own, since they may be run apart.
     sections: dict[str, Section]
 
 
@@ -52,8 +53,8 @@ SECTIONS = {
         "step generate --together 3 --systems floor sharded-3 fsdp2 sharded-2 sharded-3-gathered fsdp2-keep",
         2,
     ),
-    "four-ranks": Section("Four ranks", "step four-ranks", 2, HIDDEN),
-    "delayed": Section("A link with delay", "step delayed", 2, HIDDEN),
+    "four-ranks": Section("Four ranks", "step four-ranks --steps 5 --together 3", 3, HIDDEN),
+    "delayed": Section("A link with delay", "step delayed --steps 10 --together 3", 5, HIDDEN),
     "meetings": Section("Meetings, and ranks that disagree", "meetings --steps 5", 2),
     "host": Section("Host time and growth", "host", 9),
     "optimizer": Section("The optimizer on many small parameters", "optimizer", 9),
@@ -63,10 +64,9 @@ SECTIONS = {
 
 INTRODUCTION = """# Performance
 
-`python -m benchmarks.page` writes this page. It was measured on {cores} cores of an {processor},
-with torch {torch} and Python {python}: ranks on gloo, on one host unless a section says otherwise, one thread each,
-default options. **These are CPU figures.** A GPU overlaps communication with compute, which a single core cannot, so
-expect other ratios there.
+`python -m benchmarks.page` writes this page. Ranks run on gloo, on one host unless a section says otherwise, with one
+thread each and default options. **These are CPU figures.** A GPU overlaps communication with compute, which a single
+core cannot, so expect other ratios there.
 
 On one host `sharded` sends through shared memory, and its peers over gloo's loopback sockets. `sharded-3-sockets` uses
 those sockets too, and is the better guide to several hosts.
@@ -106,8 +106,7 @@ GPU_SECTIONS = {
 
 GPU_INTRODUCTION = """# Performance on a GPU
 
-`python -m benchmarks.page --gpu` writes this page. It was measured on one {gpu}, beside {cores} cores of an
-{processor}, with torch {torch} and Python {python}. The method is that of [the CPU figures](performance.md).
+`python -m benchmarks.page --gpu` writes this page. The method is that of [the CPU figures](performance.md).
 
 **Nothing is sent between GPUs here**, so these figures show the cost of copies, launches and host time, and say nothing
 of how well a link is used. With `--fake-ranks 8` one process holds an eighth of the state, as the first of eight ranks
@@ -115,4 +114,7 @@ would. Each buffer of a collective is filled by one kernel, for all systems alik
 a second are those of that one rank.
 """
 
-CPU, GPU = Page("performance.md", INTRODUCTION, SECTIONS), Page("performance-gpu.md", GPU_INTRODUCTION, GPU_SECTIONS)
+_HOST = "{cores} cores of an {processor}, with torch {torch} and Python {python}"
+
+CPU = Page("performance.md", INTRODUCTION, _HOST, SECTIONS)
+GPU = Page("performance-gpu.md", GPU_INTRODUCTION, "one {gpu}, beside " + _HOST, GPU_SECTIONS)

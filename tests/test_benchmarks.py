@@ -172,11 +172,15 @@ def test_the_page_keeps_the_sections_that_were_not_run_or_that_failed(monkeypatc
     (tmp_path / "performance.md").write_text("\n".join(["# Performance\n", old[0], "## LoRA\n\nold lora\n", *old[1:]]))
     monkeypatch.setattr(page, "DOCS", tmp_path)
     monkeypatch.setattr(page, "run", lambda command, _: None if "muon" in command else "new")
+    monkeypatch.setattr(page.report, "machine", lambda: {"cores": 3, "processor": "X", "torch": "9", "python": "8"})
     with pytest.raises(SystemExit, match="stay as they were: muon"):
         page.main(["muon", "host", "lora", "--rounds=7"])
-    lora = "## LoRA\n\n`python -m benchmarks.step lora --together 3 --rounds 7`\n\nnew\n"
-    host = "## Host time and growth\n\n`python -m benchmarks.host --rounds 7`\n\nnew\n"
-    assert (tmp_path / "performance.md").read_text().endswith("\n".join([old[0], lora, host, *old[1:]]))
+    here = "on 3 cores of an X, with torch 9 and Python 8."
+    lora = f"## LoRA\n\n`python -m benchmarks.step lora --together 3 --rounds 7`\n{here}\n\nnew\n"
+    host = f"## Host time and growth\n\n`python -m benchmarks.host --rounds 7`\n{here}\n\nnew\n"
+    text = (tmp_path / "performance.md").read_text()
+    assert text.endswith("\n".join([old[0], lora, host, *old[1:]]))
+    assert text.count("cores of") == 2  # This machine is not claimed for the sections that stayed.
 
 
 def test_every_workload_has_a_section_whose_command_is_accepted():
