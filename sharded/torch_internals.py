@@ -128,6 +128,7 @@ def pack_by_rank(tensors: list[Tensor], size: int, out: Tensor) -> None:
 
 norms: Any = torch._foreach_norm
 copy_each: Any = torch._foreach_copy_
+divide_each: Any = torch._foreach_div_
 
 # Storage
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +21,10 @@ BROADCAST_BYTES = 32 * 2**20
 _FORM = attrgetter("dtype", "is_cpu")
 _FLAT = torch.contiguous_format
 _WIDENED = {torch.float32: torch.bfloat16}
+# Torch's kernel for copying a list of tensors lacks some of the other types.
+_COPIED_TOGETHER = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+Copies = list[tuple[Tensor, Tensor]]  # Each target with its source.
 
 
 class Transfer:
@@ -68,13 +71,15 @@ class Exchange:
     def _gather(self, shards: Sequence[Tensor], route: Route) -> tuple[Transfer, list[Tensor]]:
         with below_autograd():
             wholes, buffers = [self._keep(shards[at], route.items[at]) for at in route.unsent], []
-            for at in route.large:
+            copies: Copies = []
+            for at, own in zip(route.large, route.own_rows, strict=True):
                 cut, dtype, _ = route.items[at]
                 buffers.append(self.pool.take(cut.piece * self.size, dtype))
                 wholes.append(buffers[-1].as_strided(cut.shape, cut.strides))
-                cut.take(wholes[-1], self.rank).copy_(shards[at], non_blocking=self.device.type != "cpu")
+                copies.append((buffers[-1].as_strided(*own), shards[at]))
             for pack in route.packs:
-                buffers.append(self._pack_rows([shards[at] for at in pack.positions], pack))
+                buffers.append(self._pack_rows([shards[at] for at in pack.positions], pack, copies))
+            self._copy(copies)
             works = self.transport.gather(buffers) if buffers else []
 
         def finish() -> list[Tensor]:
@@ -93,16 +98,16 @@ class Exchange:
             # Every rank holds a scalar, and must get the very same sum.
             terms = (self._term(wholes[at], items[at].cut, items[at].sum_type) for at in route.unsent)
             unsent = [term.clone(memory_format=_FLAT).view(-1) for term in terms]
-            terms = (self._term(wholes[at], items[at].cut, items[at].dtype) for at in route.large)
-            buffers = [term.contiguous().view(-1) for term in terms]
+            copies: Copies = []
+            buffers = [self._flat_term(wholes[at], items[at], copies) for at in route.large]
+            self._copy(copies)
             buffers += [self._pack([wholes[at] for at in pack.positions], pack) for pack in route.packs]
-            works, sums = self.transport.reduce(buffers, route.sums, self.pool)
+            works, means = self.transport.reduce(buffers, route.sums, self.pool)
             works += [work for flat in unsent if flat.numel() for work in self.transport.all_reduce(flat)]
 
         def finish() -> list[Tensor]:
             with below_autograd():
-                # One by one, while each sum is still in the cache.
-                totals = [total.div_(self.size) if self.size > 1 else total for total in chain(unsent, sums())]
+                totals = [flat.div_(self.size) if self.size > 1 else flat for flat in unsent] + means()
                 cuts = [items[at].cut for at in (*route.unsent, *route.large)]
                 rows = [
                     one.as_strided(c.local_shape(self.rank), c.strides) for c, one in zip(cuts, totals, strict=False)
@@ -113,15 +118,28 @@ class Exchange:
 
         return Transfer(self.transport, works, finish)
 
-    def _pack_rows(self, shards: list[Tensor], pack: Pack) -> Tensor:
-        """A buffer with this rank's row filled in."""
+    def _copy(self, copies: Copies) -> None:
+        """One call for each pair of types. On a GPU, launching a copy can take longer than the copy."""
+        kinds: dict[tuple[torch.dtype, torch.dtype], Copies] = {}
+        for target, source in copies:
+            kinds.setdefault((target.dtype, source.dtype), []).append((target, source))
+        non_blocking = self.device.type != "cpu"
+        for types, pairs in kinds.items():
+            if len(pairs) > 1 and _COPIED_TOGETHER.issuperset(types):
+                torch_internals.copy_each(*zip(*pairs, strict=True), non_blocking)
+            else:
+                for target, source in pairs:
+                    target.copy_(source, non_blocking)
+
+    def _pack_rows(self, shards: list[Tensor], pack: Pack, copies: Copies) -> Tensor:
+        """A buffer with this rank's row filled in, once the `copies` are made."""
         buffer = self.pool.take(pack.piece * self.size, pack.dtype)
         if pack.plain and set(map(_FORM, shards)) == {_FORM(buffer)}:
             for span, geometry in pack.stacks:
                 torch.cat(shards[span], out=buffer.as_strided(*geometry))
         else:  # On a GPU, `cat` would launch a kernel for each tensor that it casts.
             flat = torch_internals.concatenate_flat(shards if pack.plain else list(map(_as_piece, shards, pack.cuts)))
-            buffer.narrow(0, self.rank * pack.piece, pack.piece).copy_(flat)
+            copies.append((buffer.narrow(0, self.rank * pack.piece, pack.piece), flat))
         return buffer
 
     def _pack(self, wholes: list[Any], pack: Pack) -> Tensor:
@@ -141,6 +159,15 @@ class Exchange:
             return shard.data
         whole = torch.empty_strided(cut.shape, cut.strides, dtype=dtype, device=self.device)
         return whole.copy_(shard, non_blocking=self.device.type != "cpu") if cut.numel else whole
+
+    def _flat_term(self, whole: Tensor | None, item: Item, copies: Copies) -> Tensor:
+        """A large tensor's term, once the `copies` are made."""
+        cut, dtype, _ = item
+        if whole is None or whole.dtype == dtype:
+            return self._term(whole, cut, dtype).contiguous().view(-1)
+        flat = torch.empty(cut.numel, dtype=dtype, device=self.device)
+        copies.append((flat.as_strided(cut.shape, cut.strides), whole))
+        return flat
 
     def _term(self, whole: Tensor | None, cut: Cut, dtype: torch.dtype) -> Tensor:
         """What this rank adds to a sum, with its dimensions in the order of the shard's memory."""

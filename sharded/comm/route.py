@@ -73,6 +73,9 @@ class Route:
         for positions in small.values():
             positions.sort(key=lambda at: items[at].cut.shape[1:])
         self.packs = [Pack(key[0], ats, [items[at].cut for at in ats], transport.rank) for key, ats in small.items()]
+        rank, cuts = transport.rank, [items[at].cut for at in self.large]
+        # This rank's rows in each large item's buffer: size, strides, offset.
+        self.own_rows = [(cut.local_shape(rank), cut.strides, rank * cut.piece) for cut in cuts]
         # What a reduce leaves on this rank: of each large item, and then of each pack.
         self.sums = [Sum(items[at].cut.piece, items[at].sum_type) for at in self.large]
         self.sums += [Sum(pack.piece, items[pack.positions[0]].sum_type) for pack in self.packs]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from sharded.comm.outboxes import Delivery, Outboxes
 from sharded.comm.pool import Pool
 
 Works = list[Any]
-Sums = Callable[[], Iterable[Tensor]]  # To be called after the wait.
+Means = Callable[[], list[Tensor]]  # To be called after the wait.
 _UNUSED_TAG = 2**30
 
 
@@ -57,8 +57,8 @@ class Transport(ABC):
         """Fill in the other ranks' pieces of each buffer, in place."""
 
     @abstractmethod
-    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Sums]:
-        """Sum this rank's piece of each buffer over the ranks, into new tensors. A buffer may lack its padding."""
+    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Means]:
+        """Average this rank's piece of each buffer over the ranks, into new tensors. A buffer may lack its padding."""
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Works:
         if self.size == 1:
@@ -127,7 +127,7 @@ class PointToPoint(Transport):
         outgoing = [(peer, pieces[self.rank]) for pieces in cut for peer in self._peers()]
         return self.post(outgoing, [(peer, pieces[peer]) for pieces in cut for peer in self._peers()])
 
-    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Sums]:
+    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Means]:
         outgoing, incoming, terms = list[tuple[int, Tensor]](), list[tuple[int, Tensor]](), []
         for buffer, (piece, dtype) in zip(buffers, results, strict=True):
             own = buffer[self.rank * piece : (self.rank + 1) * piece]
@@ -138,14 +138,14 @@ class PointToPoint(Transport):
             outgoing += [(peer, buffer[peer * piece : (peer + 1) * piece]) for peer in self._peers()]
             incoming += zip(self._peers(), arriving, strict=True)
 
-        def sums() -> Iterator[Tensor]:
-            for (first, *others), (_, dtype) in zip(terms, results, strict=True):
-                total = first if first.dtype == dtype else pool.make(first.numel(), dtype).copy_(first)
-                for other in others:
-                    total.add_(other)
-                yield total
+        def mean(pieces: list[Tensor], result: Sum) -> Tensor:
+            first, *others = pieces
+            total = first if first.dtype == result.dtype else pool.make(first.numel(), result.dtype).copy_(first)
+            for other in others:
+                total.add_(other)
+            return total.div_(self.size)  # While it is still in the cache.
 
-        return self.post(outgoing, incoming), sums
+        return self.post(outgoing, incoming), lambda: list(map(mean, terms, results))
 
 
 class OneHost(PointToPoint):
@@ -191,11 +191,12 @@ class Collectives(Transport):
     def gather(self, buffers: list[Tensor]) -> Works:
         # As bytes, since backends support few of the types that a weight may have.
         wholes = [buffer.view(torch.uint8) for buffer in buffers]
-        pieces = [whole.view(self.size, -1)[self.rank] for whole in wholes]
+        sizes = [buffer.nbytes // self.size for buffer in buffers]
+        pieces = [whole.narrow(0, self.rank * size, size) for whole, size in zip(wholes, sizes, strict=True)]
         works: Works = torch_internals.gather_coalesced(self.group, wholes, pieces)
         return works
 
-    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Sums]:
+    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Means]:
         padded = [pad(buffer, piece * self.size) for buffer, (piece, _) in zip(buffers, results, strict=True)]
         totals = [buffer.new_empty(piece) for buffer, (piece, _) in zip(buffers, results, strict=True)]
         works: Works = []
@@ -204,11 +205,13 @@ class Collectives(Transport):
             inputs = [_real(buffer) for buffer in padded if buffer.dtype == dtype]
             works += torch_internals.reduce_scatter_coalesced(self.group, outputs, inputs)
 
-        def sums() -> list[Tensor]:
+        def means() -> list[Tensor]:
             padded.clear()  # Held until now, for backends that keep no reference to their inputs.
+            if totals:
+                torch_internals.divide_each(totals, self.size)
             return totals
 
-        return works, sums
+        return works, means
 
 
 class Alone(Transport):
@@ -219,7 +222,7 @@ class Alone(Transport):
     def gather(self, buffers: list[Tensor]) -> Works:
         return []
 
-    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Sums]:
+    def reduce(self, buffers: list[Tensor], results: list[Sum], pool: Pool) -> tuple[Works, Means]:
         return [], list
 
 

@@ -84,6 +84,48 @@ def test_packed_gradients_of_any_types_are_summed_in_the_type_of_the_reduce(rank
     ranks.run(program, world=2)
 
 
+@pytest.mark.every_backend
+def test_large_tensors_of_several_types_and_layouts_are_cast_as_they_travel_together(ranks):
+    f16, f32, f64, c64, c128 = torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128
+    forms = [  # Shape, the tensor's type, the type that it travels in, and what is done to it.
+        ((1025, 1024), f16, f32, torch.clone),
+        ((1026, 1024), f16, f32, lambda x: x.T.contiguous().T),
+        ((1, 600_000), f16, f32, torch.clone),
+        ((1026, 1024), f16, f64, torch.clone),
+        ((1026, 1024), f32, f32, torch.clone),
+        ((1026, 1024), f32, f64, lambda x: torch.complex(x, -x).conj().imag),
+        ((1026, 1024), c64, c128, lambda x: (x * 1j).conj()),
+        ((129, 64, 8, 8), f32, f64, lambda x: x.contiguous(memory_format=torch.channels_last)),
+        ((7, 3), f16, f32, torch.clone),
+    ]
+
+    def tensors_of(rank):
+        torch.manual_seed(rank)
+        return [change(torch.randn(shape).to(dtype)) for shape, dtype, _, change in forms]
+
+    def program():
+        engine, rank, mine = default_engine(), dist.get_rank(), tensors_of(dist.get_rank())
+        engine.together("test")
+        exchange = engine.placement(mine[0].device).exchange
+        items = [Item(Cut.of(tensor, 2), form[2]) for tensor, form in zip(mine, forms, strict=True)]
+        route = exchange.route(items)
+        assert len(route.large) == len(forms) - 1
+
+        first, second = ([one.to(item.dtype) for one, item in zip(tensors_of(r), items, strict=True)] for r in (0, 1))
+        transfer = exchange.reduce(mine, route)
+        transfer.wait(60)
+        means = [item.cut.take((one + other) / 2, rank) for item, one, other in zip(items, first, second, strict=True)]
+        torch.testing.assert_close(transfer.finish(), means, rtol=0, atol=0)
+
+        transfer = exchange.gather(
+            [item.cut.take(one, rank) for item, one in zip(items, tensors_of(0), strict=True)], route
+        )
+        transfer.wait(60)
+        torch.testing.assert_close(transfer.finish(), first, rtol=0, atol=0)
+
+    ranks.run(program, world=2)
+
+
 def test_of_the_buffers_that_it_does_not_reuse_the_pool_holds_at_most_one():
     pool = Pool(torch.device("cpu"))
     buffers = [pool.make(size, torch.uint8).fill_(7) for size in [ANCHOR_BYTES] * 8 + [HEAP_BYTES + 1]]

@@ -10,6 +10,8 @@ import sharded
 from tests.scenarios.backward_loops import LOOPS, LOOPS_THAT_NAME_INPUTS
 from tests.scenarios.models import Block, Net, train, wrap
 
+pytestmark = pytest.mark.every_backend
+
 KINDS = ["recompute", "non_reentrant", "reentrant"]
 PLACES = ["around_a_unit", "inside_a_unit", "across_units", "nested"]
 
@@ -62,7 +64,6 @@ def test_torch_still_refuses_named_inputs_under_a_reentrant_checkpoint(ranks, lo
     ranks.assert_same_as_plain(refused)
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize("outer", KINDS)
 @pytest.mark.parametrize("inner", KINDS)
 def test_any_kind_nests_in_any_other(ranks, outer, inner):
@@ -74,7 +75,6 @@ def test_any_kind_nests_in_any_other(ranks, outer, inner):
     ranks.assert_same_as_plain(loop)
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non_reentrant", "reentrant"])
 class TestWhatIsHandedToCheckpoint:
     def test_the_whole_wrapper(self, ranks, reentrant):
@@ -111,7 +111,6 @@ class TestWhatIsHandedToCheckpoint:
         ranks.assert_same_as_plain(lambda ctx: train(ctx, wrap(ctx, Functional())))
 
 
-@pytest.mark.every_backend
 @pytest.mark.parametrize("recompute", [True, ["blocks.1"], [nn.LayerNorm]], ids=["all_units", "by_name", "by_class"])
 def test_the_recompute_option_changes_no_number(ranks, recompute):
     ranks.assert_same_as_plain(lambda ctx: train(ctx, wrap(ctx)), recompute=recompute)
