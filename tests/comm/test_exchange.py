@@ -1,11 +1,14 @@
 """The data path, with tensors on both sides of the size at which they are packed."""
 
 import weakref
+from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks import fakes
+from sharded import torch_internals
 from sharded.comm import Item
 from sharded.comm.pool import ANCHOR_BYTES, HEAP_BYTES, POOLED_BYTES, Pool
 from sharded.layout import Cut
@@ -124,6 +127,33 @@ def test_large_tensors_of_several_types_and_layouts_are_cast_as_they_travel_toge
         torch.testing.assert_close(transfer.finish(), first, rtol=0, atol=0)
 
     ranks.run(program, world=2)
+
+
+def test_on_collectives_more_large_tensors_take_no_more_copies_or_divisions():
+    class Counting(torch_internals.DispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.calls = Counter()
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "copy" in func.__name__ or "div" in func.__name__:
+                self.calls[func.__name__] += 1
+            return func(*args, **(kwargs or {}))
+
+    def calls_for(count):
+        exchange, cut = default_engine().placement(torch.device("cpu")).exchange, Cut((1024, 1024), 2)
+        values = [torch.ones(cut.local_shape(0)) for _ in range(count)]
+        with Counting() as counting:
+            for start, dtype in (exchange.gather, torch.bfloat16), (exchange.reduce, torch.float32):
+                transfer = start(values, exchange.route([Item(cut, dtype)] * count))
+                transfer.wait(60)
+                values = transfer.finish()
+        return counting.calls
+
+    with fakes.group(2):  # Gloo's collectives make copies of their own.
+        few, many = calls_for(2), calls_for(5)
+    assert few == many
+    assert many.total() == 3
 
 
 def test_of_the_buffers_that_it_does_not_reuse_the_pool_holds_at_most_one():
