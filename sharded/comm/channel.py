@@ -124,6 +124,7 @@ class Sockets:
         self.rank = rank
         self.waiting_for: int | None = None
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener.settimeout(TICK)
         self.port: int = self._listener.getsockname()[1]
         self._links: dict[int, _Link] = {}
         self._selector = selectors.DefaultSelector()
@@ -238,7 +239,6 @@ class Sockets:
         return connection
 
     def _answer(self, callers: dict[int, socket.socket], status: Callable[[], Any], tick: Callable[[], None]) -> None:
-        self._listener.settimeout(TICK)
         while not self._closed:
             try:
                 connection, _ = self._listener.accept()

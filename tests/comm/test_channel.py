@@ -3,6 +3,7 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -55,6 +56,15 @@ def test_only_callers_with_the_token_of_the_job_get_an_answer(pair):
         stranger.sendall(b"\xff" * 20)
         assert stranger.recv(100) == b""
     assert pair[1].ask(0) == "I am 0"
+
+
+def test_a_channel_may_be_closed_before_its_thread_has_run():
+    end = Sockets("127.0.0.1", 0)
+    with mock.patch("threading.Thread") as thread:
+        end.connect(TOKEN, [("127.0.0.1", end.port)], set(), 30, lambda: None, tick := mock.Mock())
+    end.close("done", orderly=True)
+    thread.call_args.kwargs["target"](*thread.call_args.kwargs["args"])
+    assert not tick.called
 
 
 def test_a_rank_that_cannot_be_reached_is_named_with_the_cure():
