@@ -138,6 +138,15 @@ def holders_of(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+def most_holders_of(storages: Sequence[torch.UntypedStorage]) -> int:
+    return int(max(map(_C._storage_Use_Count, map(_HANDLE, storages)))) - 1
+
+
+_HANDLE = attrgetter("_cdata")
+# Where a tensor's storage begins. Unlike `data_ptr`, asking does not count as a write.
+data_address: Callable[[Tensor], int] = _C._data_address
+
+
 def checkpoint_offset(tensor: Tensor) -> int | None:
     """For a tensor that `torch.load` mapped to the meta device: where its storage begins in the file."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
@@ -239,6 +248,10 @@ def call_before(module: nn.Module, hook: Callable[..., None]) -> None:
     """It goes ahead of the other hooks."""
     module._forward_pre_hooks[_CALL_HOOKS] = hook
     module._forward_pre_hooks.move_to_end(_CALL_HOOKS, last=False)  # type: ignore[attr-defined]
+
+
+def call_nothing_before(module: nn.Module) -> None:
+    module._forward_pre_hooks.pop(_CALL_HOOKS, None)
 
 
 def call_after(module: nn.Module, hook: Callable[..., None]) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from sharded import torch_internals
+from sharded.comm.landings import Landings
 from sharded.comm.pool import Pool
 from sharded.comm.route import Item, Pack, Route
 from sharded.comm.staging import Staging
-from sharded.comm.transports import Transport, Works, pad
+from sharded.comm.transports import OneHost, Transport, Works, pad
 from sharded.layout import Cut
 from sharded.torch_internals import below_autograd
 
@@ -50,10 +51,20 @@ class Exchange:
         self.transport = transport
         self.rank, self.size, self.device = transport.rank, transport.size, transport.device
         self.pool = Pool(self.device)
+        self.landings = Landings(transport.outboxes) if isinstance(transport, OneHost) else None
         self.staging: Staging | None = None  # Made when offloaded shards are first gathered.
 
-    def route(self, items: Sequence[Item]) -> Route:
-        return Route(items, self.transport)
+    def route(self, items: Sequence[Item], units: Sequence[slice] = ()) -> Route:
+        """`units` are for a gather that comes at every step: the spans of items that are released together."""
+        route = Route(items, self.transport)
+        if units and self.landings is not None:
+            route.shelves = self.landings.shelves_for(route, units)
+        return route
+
+    def release_buffers(self) -> None:
+        self.pool.clear()
+        if self.landings is not None:
+            self.landings.clear()
 
     def gather(self, shards: Sequence[Tensor], route: Route) -> Transfer:
         """Start making each whole from this rank's rows, cast to its item's type. Each has a storage of its own.
@@ -61,6 +72,9 @@ class Exchange:
         The rows are copied first, so they may be changed at once; offloaded ones after `staging.finish_reading()`.
         In a world of one, a whole that needs no cast is an alias of its shard.
         """
+        if route.shelves and self.landings is not None:
+            deliveries, wholes = self.landings.gather(shards, route.shelves)
+            return Transfer(self.transport, deliveries, lambda: wholes)
         if self.device.type == "cpu" or not any(shard.is_cpu for shard in shards):
             return self._gather(shards, route)[0]
         self.staging = self.staging or Staging(self.device)

@@ -28,6 +28,18 @@ SHARED_BYTES = 32 * 2**20
 FILE_BYTES = 2**44
 _NOTICE = struct.Struct("<?qq")  # Whether a message has been read (or else sent), its number, and its offset.
 _MESSAGE = ctypes.c_char * FILE_BYTES  # One type for all sizes, since making a type outlasts reading a small message.
+_MOST_TARGETS = 1024  # Of one read, on Linux.
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor that has no gaps. They are valid while it is alive."""
+    return memoryview(_MESSAGE.from_address(tensor.data_ptr()))[: tensor.nbytes]
+
+
+def _read(file: FileIO, offset: int, targets: Sequence[memoryview]) -> None:
+    """Outboxes are read and not mapped, so that each counts once in the ranks' resident memory."""
+    for start in range(0, len(targets), _MOST_TARGETS):
+        offset += os.preadv(file.fileno(), targets[start : start + _MOST_TARGETS], offset)
 
 
 class _Slot:
@@ -50,6 +62,11 @@ class _Neighbour:
         self.ended = False
         self.offsets: dict[int, int] = {}  # Of its messages that wait for this rank, by number.
         self.slots: dict[int, _Slot] = {}  # Of this rank's messages that wait for it.
+
+    def send(self, number: int, slot: _Slot) -> None:
+        self.slots[number] = slot
+        slot.readers += 1
+        self.tell(False, number, slot.offset)
 
     def tell(self, read: bool, number: int, offset: int = 0) -> None:
         with contextlib.suppress(OSError):  # Waiting will tell that it is gone.
@@ -74,11 +91,11 @@ class _Neighbour:
 
 @dataclass
 class Delivery:
-    """A message that is due from another rank, and the tensors that it fills."""
+    """A message that is due from another rank, and the memory that it fills."""
 
     neighbour: _Neighbour
     number: int
-    tensors: Sequence[Tensor]
+    targets: Sequence[memoryview]
 
     def wait(self, timeout: float) -> None:
         neighbour, deadline = self.neighbour, time.monotonic() + timeout
@@ -86,10 +103,7 @@ class Delivery:
             if neighbour.ended or (left := deadline - time.monotonic()) <= 0:
                 raise Late(None)
             neighbour.listen(left)
-        # Read and not mapped, so that each outbox counts once in the ranks' resident memory.
-        for tensor in self.tensors:
-            memory = memoryview(_MESSAGE.from_address(tensor.data_ptr()))[: tensor.nbytes]
-            offset += os.preadv(neighbour.file.fileno(), [memory], offset)
+        _read(neighbour.file, offset, self.targets)
         neighbour.tell(True, self.number)
 
 
@@ -107,29 +121,43 @@ class Outboxes:
         self._posted = 0
         drop_on_fork(self)
 
-    def post(self, outgoing: dict[int, list[Tensor]], incoming: dict[int, list[Tensor]]) -> list[Delivery]:
+    def post(self, outgoing: dict[int, list[Tensor]], incoming: dict[int, list[memoryview]]) -> list[Delivery]:
         """Send each rank its contiguous tensors, of `message_bytes` at most. They may be changed at once."""
-        self._posted += 1
-        for neighbour in self._neighbours.values():
-            neighbour.listen(0)
+        self._begin()
         written: dict[tuple[int, ...], _Slot] = {}  # A gather sends the same to all.
         for peer, tensors in outgoing.items():
             if (key := tuple(map(id, tensors))) not in written:
                 written[key] = self._write(tensors)
-            slot = self._neighbours[peer].slots[self._posted] = written[key]
-            slot.readers += 1
-            self._neighbours[peer].tell(False, self._posted, slot.offset)
-        return [Delivery(self._neighbours[peer], self._posted, tensors) for peer, tensors in incoming.items()]
+            self._neighbours[peer].send(self._posted, written[key])
+        return [Delivery(self._neighbours[peer], self._posted, targets) for peer, targets in incoming.items()]
 
-    def _write(self, tensors: list[Tensor]) -> _Slot:
+    def post_to_all(self, tensors: Sequence[Tensor], incoming: Sequence[list[memoryview]]) -> list[Delivery]:
+        """The same, with one message for all. `incoming` is by rank, and this rank's is filled at once."""
+        self._begin()
+        slot, deliveries = self._write(tensors), []
+        for neighbour in self._neighbours.values():
+            neighbour.send(self._posted, slot)
+        for rank, targets in enumerate(incoming):
+            if rank in self._neighbours:
+                deliveries.append(Delivery(self._neighbours[rank], self._posted, targets))
+            else:
+                _read(self._file, slot.offset, targets)
+        return deliveries
+
+    def _begin(self) -> None:
+        self._posted += 1
+        for neighbour in self._neighbours.values():
+            neighbour.listen(0)
+
+    def _write(self, tensors: Sequence[Tensor]) -> _Slot:
         slot = next((slot for slot in self._slots if not slot.readers), None)
         if slot is None:
             slot = _Slot(self._file, len(self._slots) * SHARED_BYTES, self.message_bytes)
             self._slots.append(slot)
         address = slot.address
         for tensor in tensors:
-            ctypes.memmove(address, tensor.data_ptr(), tensor.nbytes)
-            address += tensor.nbytes
+            ctypes.memmove(address, tensor.data_ptr(), size := tensor.nbytes)
+            address += size
         return slot
 
     def drop(self) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from sharded.comm.transports import Sum, Transport
 from sharded.layout import Cut
+
+if TYPE_CHECKING:
+    from sharded.comm.landings import Shelf
 
 
 class Item(NamedTuple):
@@ -60,6 +63,7 @@ class Route:
 
     def __init__(self, items: Sequence[Item], transport: Transport) -> None:
         self.items = items
+        self.shelves: list[Shelf] = []  # Where each unit lands, for a gather that needs no pack.
         self.unsent: list[int] = []  # Positions of the items that have no pieces to send.
         self.large: list[int] = []
         small: dict[tuple[torch.dtype, torch.dtype], list[int]] = {}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.comm.channel import Late
-from sharded.comm.outboxes import Delivery, Outboxes
+from sharded.comm.outboxes import Delivery, Outboxes, memory_of
 from sharded.comm.pool import Pool
 
 Works = list[Any]
@@ -159,7 +159,8 @@ class OneHost(PointToPoint):
 
     def post(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> Works:
         (shared_out, rest_out), (shared_in, rest_in) = self._divide(outgoing), self._divide(incoming)
-        return [*self.outboxes.post(shared_out, shared_in), *super().post(rest_out, rest_in)]
+        targets = {peer: list(map(memory_of, pieces)) for peer, pieces in shared_in.items()}
+        return [*self.outboxes.post(shared_out, targets), *super().post(rest_out, rest_in)]
 
     def _divide(self, messages: list[tuple[int, Tensor]]) -> tuple[dict[int, list[Tensor]], list[tuple[int, Tensor]]]:
         """Both ends of a message see the same sizes in the same order, and so decide alike."""

@@ -29,6 +29,7 @@ class Table(dict[str, Any]):
     model: Model
     name = ""
     units: tuple[int, ...] = ()  # Those that a call of this module gathers.
+    is_part = False  # Neither the root nor a unit's module: its hook matters only if it is called on its own.
 
     @left_alone
     def __getitem__(self, key: str) -> Any:
@@ -125,6 +126,7 @@ class Tree:
         self.shape: list[int] | None = None  # The children of every module, as last seen.
         self.strangers: dict[str, weakref.ref[nn.Parameter]] = {}  # Parameters that came after wrapping.
         self.buffered: set[str] = set()  # Modules with buffers in or below them.
+        self._parts: list[weakref.ref[nn.Module]] = []
 
     def alive(self) -> Iterator[tuple[str, nn.Module]]:
         return ((name, module) for name, reference in self.modules.items() if (module := reference()) is not None)
@@ -158,6 +160,8 @@ class Tree:
             if table.model is not model:
                 continue  # Another wrapped model, kept as an attribute of this one.
             table.name = name
+            if table.is_part:
+                self._parts.append(weakref.ref(module))
             if next(module.buffers(), None) is not None:
                 self.buffered.add(name)
             for key, param in table.items():
@@ -171,6 +175,18 @@ class Tree:
                 ):
                     self.strangers[f"{name}.{key}".lstrip(".")] = weakref.ref(param)
         self.shape = self._shape()
+
+    def mute_parts(self) -> list[nn.Module]:
+        """Unhook the parts for a call of the root. Torch has a much shorter way to call a module with no hooks."""
+        parts = [module for reference in self._parts if (module := reference()) is not None]
+        for part in parts:
+            torch_internals.call_nothing_before(part)
+        return parts
+
+    @staticmethod
+    def unmute(parts: list[nn.Module]) -> None:
+        for part in parts:
+            torch_internals.call_before(part, _enter_part)
 
     def detach(self) -> None:
         for _, module in self.alive():
@@ -186,7 +202,7 @@ class Tree:
 
 def _install(module: nn.Module, model: Model, is_edge: bool) -> Table:
     table = Table(torch_internals.parameter_table(module))
-    table.model = model
+    table.model, table.is_part = model, not is_edge
     torch_internals.set_parameter_table(module, table)
     torch_internals.call_before(module, _enter_unit if is_edge else _enter_part)
     if is_edge:

@@ -100,6 +100,8 @@ class Engine:
         """In the open pass, or else as a read of its own."""
         key = self.schedule.key_for(entry)
         self.timeout = model.options.timeout
+        if self.traffic.is_ready(key) and self.schedule.step_to(key):  # As for all but the first unit of a batch.
+            return self.traffic.take(key)
         steps = self.schedule.need(key) if self.schedule.open else self.schedule.wait_for(Wish("fetch", tuple(entry)))
         with self._guarded():
             self._drive(steps)
@@ -109,14 +111,15 @@ class Engine:
         """Hand in whole gradients, by position in the unit. A backward must be open."""
         ledger = self.traffic.ledger
         assert ledger is not None
-        with self._guarded():
-            if model.unreduced and not ledger.capturing:
+        if model.unreduced and not ledger.capturing:
+            with self._guarded():
                 grads = {at: gradients.with_unreduced(model, unit.members[at], grad) for at, grad in grads.items()}
-            ledger.record(model, [unit.members[at] for at, grad in grads.items() if grad is not None])
-            key = self.schedule.key_for(model.reduce_entry(unit, grads))
-            self.traffic.offers[key] = grads
-            del grads
-            self._drive(self.schedule.need(key))
+        ledger.record(model, [unit.members[at] for at, grad in grads.items() if grad is not None])
+        key = self.schedule.key_for(model.reduce_entry(unit, grads))
+        self.traffic.offers[key] = grads
+        del grads
+        if not self.schedule.step_to(key):
+            self._run(self.schedule.need(key))
 
     def note(self, statement: tuple[Any, ...]) -> None:
         """Say something at the open pass's closing meeting, if it has one."""
@@ -131,6 +134,7 @@ class Engine:
         ledger = self.traffic.ledger
         if failed:
             self.traffic.ledger = None  # The user may have zeroed the gradients by now.
+            self.traffic.offers.clear()
         facts, self._facts = self._facts, {}
         # A pass that has edits to compare cannot do without its meetings.
         static = self._static and not facts

@@ -67,6 +67,7 @@ class Forward:
     ticket: Ticket
     segments: int = 0  # Passes opened for it. There are several if it holds a backward or a write.
     latest: tuple[int, Whole] | None = None
+    muted: list[nn.Module] = field(default_factory=list)
 
 
 class Passes:
@@ -149,12 +150,16 @@ class Passes:
         verb = "forward" if differentiable and module.training else "evaluate"
         self.forward = Forward(model, Kind(verb, name, differentiable, buffers), Ticket(model, name))
         self.backward.tickets.add(self.forward.ticket)
+        if not name and not torch_internals.compile_in_use():  # Compiled code may guard on the hooks.
+            self.forward.muted = model.tree.mute_parts()
         if buffers:
             self._open(model)
             self.engine.need(Entry("buffers", model.id, list(model.tree.modules).index(name), 0, 0))
 
     def _end(self, forward: Forward) -> None:
         self.forward = None
+        if forward.model.problem is None:  # Or else it was unwrapped meanwhile.
+            forward.model.tree.unmute(forward.muted)
         try:
             self.release_loose()
         finally:

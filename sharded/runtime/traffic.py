@@ -40,7 +40,8 @@ class Cargo:
         self.params = [model.params[index] for index in self.indices]
         self.route: Route | None = None  # A fetch finds its own, which may take in tensor-parallel parts.
         if self.op != "fetch":
-            self.route = model.placement.exchange.route([model.item(self.op, index) for index in self.indices])
+            items = [model.item(self.op, index) for index in self.indices]
+            self.route = model.placement.exchange.route(items, () if self.op in REDUCES else [*self.spans.values()])
 
 
 @dataclass
@@ -100,6 +101,10 @@ class Traffic:
         for key, positions in cargo.positions.items():
             grads += map(self.offers.pop(key, {}).get, positions)
         return grads
+
+    def is_ready(self, key: Key) -> bool:
+        """Whether `take` has nothing to do but hand the wholes over."""
+        return (batch := self._gathers.get(key)) is not None and batch.results is not None
 
     def take(self, key: Key) -> list[Tensor]:
         batch = self._gathers.pop(key)

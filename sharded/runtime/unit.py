@@ -89,7 +89,8 @@ class Whole:
             self.aliases = [at for at in self.copies if _shares_memory(tensors[at], unit.params[at].local)]
             self.copies = sorted({*self.copies} - {*self.aliases})
         for at in self.copies:
-            torch_internals.watch_for_writes(tensors[at])
+            if not torch_internals.is_unwritten(tensors[at]):  # A landing is still watched from its last use.
+                torch_internals.watch_for_writes(tensors[at])
 
 
 def _shares_memory(one: Tensor, other: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """One rank's side of the protocol.
 
-Each method is a generator that yields effects for its caller to carry out. Whatever the ranks want, all of them yield
-the same `Meet`s and `Start`s in the same order.
+A method that may communicate is a generator, and yields effects for its caller to carry out. Whatever the ranks want,
+all of them yield the same `Meet`s and `Start`s in the same order.
 
     no pass open:  wait_for(wish) -> serve others' reads -> granted -> (a pass is open, if it was one)
     pass open:     need(entry) any number of times -> close()
@@ -111,6 +111,17 @@ class Schedule:
     def key_for(self, entry: Entry) -> Key:
         """The key under which this rank's next need for `entry` will be started."""
         return Key(entry, self.open.counts.get(entry, 0) if self.open else 0)
+
+    def step_to(self, key: Key) -> bool:
+        """Do what `need` would, if that has no effects: `key` is next, and nothing starts with it. Else do nothing."""
+        current = self.open
+        if current is None or (index := current.plan.position.get(key, -1)) != current.position:
+            return False
+        if current.plan.reach[index] > current.issued:
+            return False
+        current.counts[key.entry], current.position, current.last = key.nth + 1, index + 1, key
+        current.used |= 1 << index
+        return True
 
     def need(self, key: Key) -> Steps[None]:
         """Move on until `key` has been started; or, for a reduce, until it only waits for its neighbours."""

@@ -72,7 +72,7 @@ class Placement:
 
     def release_buffers(self) -> None:
         for exchange in self._exchanges():
-            exchange.pool.clear()
+            exchange.release_buffers()
 
     def finish_reading(self) -> None:
         """Wait until no copy to the device reads an offloaded shard."""

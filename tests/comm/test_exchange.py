@@ -167,13 +167,14 @@ def test_of_the_buffers_that_it_does_not_reuse_the_pool_holds_at_most_one():
     assert all(storage() is None for storage in storages)
 
 
-def test_a_buffer_is_used_again_only_when_nothing_refers_to_it():
+@pytest.mark.parametrize("hold", [lambda buffer: buffer[5:].detach(), torch.Tensor.untyped_storage, torch.Tensor.numpy])
+def test_a_buffer_is_used_again_only_when_nothing_refers_to_it(hold):
     pool = Pool(torch.device("cpu"))
     pool.spare_bytes = 4 * POOLED_BYTES
     first = pool.take(POOLED_BYTES, torch.uint8)
-    address, view = first.data_ptr(), first[5:].detach()
+    address, holder = first.data_ptr(), hold(first)
     del first
     second = pool.take(POOLED_BYTES, torch.uint8)
     assert second.data_ptr() != address
-    del view
+    del holder
     assert pool.take(POOLED_BYTES // 4, torch.float32).data_ptr() == address

@@ -30,6 +30,7 @@ THRESHOLDS = {
     "sharded.schedule.plans.BATCH_SHARE": 0.6,
     "sharded.schedule.plans.EXPIRY": 2,
 }
+LANDINGS = {"sharded.comm.landings.FEWEST_UNITS": 1}
 
 
 def run_and_check_leftovers(program: Program, thresholds: dict, ctx) -> None:
@@ -59,6 +60,7 @@ def assert_nothing_is_left(models) -> None:
 def draw_case(seed: int) -> tuple[Program, dict, int, str]:
     rng = random.Random(seed)
     thresholds = {name: value for name, value in THRESHOLDS.items() if rng.random() < 0.5}
+    thresholds |= LANDINGS if seed % 4 else {}
     world = rng.choice([1, 2, 2, 2, 3, 3])
     return draw_program(rng), thresholds, world, rng.choice(BACKENDS) if world > 1 else "gloo"
 

@@ -55,7 +55,8 @@ class Rank:
             key = self.schedule.key_for(entry)
             if entry.op == "reduce":
                 self.offers.add(key)
-            yield from self._drive(self.schedule.need(key))
+            if not self.schedule.step_to(key):
+                yield from self._drive(self.schedule.need(key))
             if entry.op != "reduce":
                 yield from self._take(key)
         yield from self._close(self.job.static)
