@@ -29,10 +29,9 @@ class Landing(Reusable):
     """The wholes of one unit."""
 
     def __init__(self, items: Sequence[Item]) -> None:
-        wholes = [torch.empty(cut.shape, dtype=dtype, device="cpu") for cut, dtype, _ in items]
-        super().__init__(wholes)
+        super().__init__([torch.empty(cut.shape, dtype=dtype, device="cpu") for cut, dtype, _ in items])
         self.rows: list[list[memoryview]] = [[] for _ in range(items[0].cut.size)]  # By rank, in each whole.
-        for whole, (cut, dtype, _) in zip(wholes, items, strict=True):
+        for whole, (cut, dtype, _) in zip(self._tensors, items, strict=True):
             memory, piece = memory_of(whole), cut.piece * dtype.itemsize
             for rank, rows in enumerate(self.rows):
                 rows.append(memory[rank * piece : (rank + 1) * piece])

@@ -17,6 +17,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import FileIO
+from typing import Any
 
 from torch import Tensor
 
@@ -32,8 +33,10 @@ _MOST_TARGETS = 1024  # Of one read, on Linux.
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a tensor that has no gaps. They are valid while it is alive."""
-    return memoryview(_MESSAGE.from_address(tensor.data_ptr()))[: tensor.nbytes]
+    """The bytes of a tensor that has no gaps. They keep it alive."""
+    memory: Any = _MESSAGE.from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory)[: tensor.nbytes]
 
 
 def _read(file: FileIO, offset: int, targets: Sequence[memoryview]) -> None:

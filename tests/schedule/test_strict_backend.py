@@ -1,7 +1,6 @@
 """The strict backend has teeth: each fault here is planted in the library's own code, and must be caught."""
 
 import contextlib
-import types
 from unittest import mock
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sharded import torch_internals
-from sharded.comm import pool, transports
+from sharded.comm import pool, reusable, transports
 from sharded.schedule import plans
 from tests.scenarios.models import train, wrap
 from tests.support import strict
@@ -46,7 +45,7 @@ def dropped_wait(of):
 
 def buffers_reused_early(ctx):
     """The pool takes every buffer for free."""
-    return mock.patch.object(pool, "torch_internals", types.SimpleNamespace(holders_of=lambda storage: 0))
+    return mock.patch.object(reusable.Reusable, "is_free", return_value=True)
 
 
 def swapped_on_rank_one(first, second):
