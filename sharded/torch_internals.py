@@ -133,12 +133,8 @@ divide_each: Any = torch._foreach_div_
 # Storage
 
 
-def holders_of(storage: torch.UntypedStorage) -> int:
-    """How many tensors use this storage."""
-    return int(_C._storage_Use_Count(storage._cdata)) - 1
-
-
 def most_holders_of(storages: Sequence[torch.UntypedStorage]) -> int:
+    """The most tensors that use any one of these storages."""
     return int(max(map(_C._storage_Use_Count, map(_HANDLE, storages)))) - 1
 
 

@@ -183,8 +183,8 @@ class Model:
         """An edit through a plain alias is seen by nobody, so no whole copy outlives a pass while there is one."""
         if self.lent:
             self.forget_wholes()
-            locals_ = {index: self.params[index].local for index in self.lent}
-            self.lent = {i for i, local in locals_.items() if torch_internals.holders_of(local.untyped_storage()) > 1}
+            storages = {index: self.params[index].local.untyped_storage() for index in self.lent}
+            self.lent = {index for index, storage in storages.items() if torch_internals.most_holders_of([storage]) > 1}
 
     @contextlib.contextmanager
     def pinning(self, units: Sequence[Unit]) -> Iterator[None]:
