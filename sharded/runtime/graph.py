@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.runtime.gradients import requires_grad
-from sharded.runtime.unit import Unit, Whole
+from sharded.runtime.unit import Source, Unit, Whole
 
 if TYPE_CHECKING:
     from sharded.runtime.model import Model
@@ -30,6 +30,7 @@ class Ticket:
         self.model, self.name, self.number = model, name, next(_NUMBERS)
         self.nodes: list[weakref.ref[Any]] = []
         self.kept: dict[int, Whole] = {}  # By the id of the node, or of the unit, that they are kept for.
+        self.saved_last: list[Source] = []  # The weights that the forward has saved since it last bound a unit.
 
     def due(self) -> list[Model]:
         """The models that the running backward will produce gradients for, through this forward."""

@@ -6,7 +6,7 @@ A whole lives for as long as one of these holds it:
 
     a running call of its unit   until the call returns
     the window                   until it goes unused from one gather to the next, or the pass ends
-    a forward's ticket           until its backward: all units at stage 2; the last, or as many as the budget fits, at 3
+    a forward's ticket           until its backward: all units at stage 2; those last used, or as the budget fits, at 3
     `gathered`                   until the context ends
 """
 
@@ -161,11 +161,9 @@ class Passes:
         if forward.model.problem is None:  # Or else it was unwrapped meanwhile.
             forward.model.tree.unmute(forward.muted)
         try:
+            self._keep_last_used(forward)
             self.release_loose()
         finally:
-            # The last unit of a forward is the first of its backward.
-            if forward.latest is not None:
-                forward.ticket.kept.setdefault(*forward.latest)
             if self.engine.schedule.open is not None:
                 self.engine.close()
 
@@ -242,6 +240,8 @@ class Passes:
         whole = self.whole(model, unit)
         if in_backward or self.frames:
             self._recent[unit] = whole
+        if in_backward and ticket is not None and _keeps_only_the_last(model):
+            ticket.kept.pop(id(unit), None)  # The window takes over, or a tied head would stay to the very end.
         return whole.tensors[at]
 
     def whole(self, model: Model, unit: Unit) -> Whole:
@@ -285,12 +285,12 @@ class Passes:
         return binding
 
     def _keep_for_backward(self, forward: Forward, model: Model, key: int, whole: Whole) -> None:
-        budget = model.options.memory_budget
-        if model.options.stage == 3 and budget is None:
+        forward.ticket.saved_last.clear()
+        if _keeps_only_the_last(model):
             forward.latest = key, whole
             return
         forward.ticket.kept[key] = whole
-        if budget is not None:
+        if (budget := model.options.memory_budget) is not None:
             # The oldest go first, since the backward comes to them last.
             tickets = sorted(self.backward.tickets, key=lambda ticket: ticket.number)
             kept = [
@@ -300,6 +300,18 @@ class Passes:
                 budget -= one.size
                 if budget < 0:
                     del ticket.kept[key]
+
+    @staticmethod
+    def _keep_last_used(forward: Forward) -> None:
+        """The end of a forward is the start of its backward: its last unit, and any saved since, as a tied head is."""
+        kept = forward.ticket.kept
+        if forward.latest is not None:
+            kept.setdefault(*forward.latest)
+        for source in forward.ticket.saved_last if forward.kind.differentiable else ():
+            if (model := source.model()) is not None and _keeps_only_the_last(model) and not source.exact:
+                unit, _ = model.place[source.number]
+                if (whole := unit.whole()) is not None and whole not in kept.values():
+                    kept[id(unit)] = whole
 
     # Releasing them
 
@@ -329,3 +341,7 @@ class Passes:
         """Before a write. Running calls gather again when they next look a weight up."""
         for unit in model.units:
             self._unbind(unit)
+
+
+def _keeps_only_the_last(model: Model) -> bool:
+    return model.options.stage == 3 and model.options.memory_budget is None

@@ -126,6 +126,8 @@ def _reference(tensor: Tensor, source: Source, ticket: Ticket | None) -> Referen
     if model is None or source.stamp != model.stamp or tensor.is_conj() or tensor.is_neg():
         return None
     version = model.params[source.number].cell.version
+    if ticket is not None:
+        ticket.saved_last.append(source)
     return Reference(
         model, source, version, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), ticket
     )
