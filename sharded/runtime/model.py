@@ -89,10 +89,7 @@ class Model:
         self.cargoes: dict[tuple[Key, ...], Cargo] = {}
         self.counts = Counts()
         self.baseline = self.engine.totals(placement)
-        # Enough for the buffers of a running block and the next one to be used again. A unit that is one of a kind,
-        # such as an embedding, is not worth the memory; nor is any at stage 2, whose buffers are all in use at once.
-        sizes = Counter(self.entry("gather", unit).size for unit in self.units if self.options.stage == 3)
-        self.spare_bytes = 2 * max((size for size, count in sizes.items() if count > 2), default=0)
+        self.spare_bytes = self._worth_pooling()
         reference: weakref.ref[Any] = weakref.ref(self)
         hash(reference)  # Parameters may outlive the model, and a dead reference has a hash only if it had one before.
         for index, param in enumerate(self.params):
@@ -100,6 +97,18 @@ class Model:
         self.hook_handles = gradients.intercept(self)
         self.engine.models[id] = self
         weakref.finalize(self, placement.release_buffers)
+
+    def _worth_pooling(self) -> int:
+        """Bytes for the buffers of a running block and the next one, and of the largest other unit that is frozen.
+
+        A trainable one, such as an embedding, would lie idle just when its gradient needs the memory. At stage 2 all
+        buffers are in use at once.
+        """
+        sizes = {unit: self.entry("gather", unit).size for unit in self.units if self.options.stage == 3}
+        counts = Counter(sizes.values())
+        blocks = [size for size, count in counts.items() if count > 2]
+        frozen = [size for unit, size in sizes.items() if not any(param.requires_grad for param in unit.params)]
+        return 2 * max(blocks, default=0) + max({*frozen} - {*blocks}, default=0)
 
     # Describing units to the schedule
 
