@@ -44,7 +44,7 @@ SECTIONS = {
         "fairscale-buckets deepspeed-2 deepspeed-3",
         5,
     ),
-    "lora": Section("LoRA", "step lora --steps 10 --together 3", 5),
+    "lora": Section("LoRA", "step lora --steps 10 --together 3", 3),
     "micro-batches": Section("Micro-batches", "step micro-batches --together 3", 2),
     "bfloat16": Section("Mixed precision", f"step bfloat16 --together 3{FEW_TOKENS}", 3),
     "recompute": Section("Recomputation", "step recompute --together 3", 2),
