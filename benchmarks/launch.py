@@ -20,10 +20,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from benchmarks import turns
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT_SECONDS = 1800
+SPARE_BYTES = 2**29  # With less memory than this left, times mean nothing and the machine may stall.
 _LAUNCHES = itertools.count()
 
 
@@ -124,6 +127,11 @@ def _wait(children: dict[subprocess.Popen, int]) -> tuple[int, str] | None:
                 return member, f"did not end within {TIMEOUT_SECONDS} s"
         if all(code == 0 for _, code in codes):
             return None
+        if psutil.virtual_memory().available < SPARE_BYTES:
+            raise SystemExit(
+                f"Stopped {len(children)} ranks, since this machine has under {SPARE_BYTES // 2**20} MiB of memory "
+                "left. Close other programs, or pass a smaller model or a smaller --together."
+            )
         time.sleep(0.1)
 
 

@@ -32,9 +32,9 @@ FEW_TOKENS = " --rows 1 --length 16" if report.lacks_bfloat16() else ""
 SECTIONS = {
     "gpt": Section(
         "A training step",
-        "step gpt --steps 10 --together 5 --systems floor sharded-3 sharded-3-sockets fsdp2 deepspeed-3 "
-        "sharded-2 fsdp2-keep ddp ddp-zero fairscale deepspeed-2",
-        3,
+        "step gpt --steps 10 --together 4 --systems floor sharded-3 sharded-3-sockets fsdp2 "
+        "sharded-2 ddp ddp-zero fairscale fsdp2-keep deepspeed-2 deepspeed-3",
+        5,
         "![Step time against memory](time-and-memory.svg)\n\n![One step at stage 3](timeline.svg)\n\n"
         "The blue lanes are inside the top one. They include the copying of messages.",
     ),
