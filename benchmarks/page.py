@@ -4,7 +4,7 @@
     python -m benchmarks.page gpt host --rounds 5    # these again, and the others as they stand on the page
     python -m benchmarks.page --gpu                  # docs/performance-gpu.md, on one GPU
 
-The largest sections need about 18 GB. A section whose benchmark fails, or runs short of memory, stays as it stands.
+The largest sections need about 15 GB. A section whose benchmark fails, or runs short of memory, stays as it stands.
 All figures of each run are kept in runs/performance.
 """
 
