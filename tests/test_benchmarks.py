@@ -273,7 +273,6 @@ def test_a_failed_rank_ends_the_launch_with_its_output():
         launch.launch("math:sqrt", 1, "cpu")
 
 
-@pytest.mark.slow
 def test_a_launch_ends_its_ranks_before_the_machine_runs_out_of_memory(monkeypatch):
     monkeypatch.setattr(launch, "SPARE_BYTES", psutil.virtual_memory().total + 1)
     before = set(psutil.Process().children())
@@ -282,6 +281,7 @@ def test_a_launch_ends_its_ranks_before_the_machine_runs_out_of_memory(monkeypat
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.slow
 def test_step_runs_under_torchrun_and_reports_once(tmp_path):
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m"]
     options = ["--tiny", "--device=cpu", "--rounds=1", "--systems", "sharded-3", "ddp", "--json", tmp_path / "out.json"]
