@@ -153,6 +153,7 @@ def test_a_device_that_the_group_cannot_serve_or_a_destroyed_group_is_named(rank
         world = World(group)
         with pytest.raises(ValueError, match="no backend for cuda"):
             world.check_device(torch.device("cuda"))
+        dist.barrier()  # Another rank may still be connecting to the group.
         dist.destroy_process_group(group)
         del group
         with pytest.raises(sharded.ShardedError, match="process group has been destroyed"):
