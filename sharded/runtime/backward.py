@@ -79,7 +79,9 @@ class Backward:
             self._end = weakref.ref(end)
             torch_internals.after_backward(end)
             due = {one: found for one in self.tickets if (found := one.due())}
-            self.involved, self._opened = list(due), False
+            self.involved, self._opened = [], False
+            for one in due:
+                self._involve(one)
             models = {model for found in due.values() for model in found}
             for model in list(self.engine.models.values()):
                 model.forget_wholes_if_lent()
@@ -88,7 +90,11 @@ class Backward:
             forwards = sorted((one.model.id, one.name, bool(one.kept)) for one in due)[:MAX_FORWARDS_IN_KEY]
             self._key = tuple(forwards), tuple(sorted(map(_situation, models)))
         if ticket is not None and ticket not in self.involved:
-            self.involved.append(ticket)
+            self._involve(ticket)
+
+    def _involve(self, ticket: Ticket) -> None:
+        self.involved.append(ticket)
+        ticket.looked_up.clear()
 
     def open(self, model: Model, reducing: bool = False) -> None:
         """Have a pass open for what the backward needs. Until it has something to reduce, it is a mere read."""

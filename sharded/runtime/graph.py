@@ -30,6 +30,8 @@ class Ticket:
         self.model, self.name, self.number = model, name, next(_NUMBERS)
         self.nodes: list[weakref.ref[Any]] = []
         self.kept: dict[int, Whole] = {}  # By the id of the node, or of the unit, that they are kept for.
+        self.looked_up: list[Whole] = []  # Kept only for further forwards, until the backward begins.
+        self.latest: tuple[int, Whole] | None = None  # While the forward runs: the unit that it last bound.
         self.saved_last: list[Source] = []  # The weights that the forward has saved since it last bound a unit.
 
     def due(self) -> list[Model]:

@@ -21,7 +21,7 @@ from sharded.comm import Item
 from sharded.comm.world import hash_of
 from sharded.errors import ShardedError
 from sharded.layout import UnitLayout, enclosing
-from sharded.runtime import gradients
+from sharded.runtime import gradients, keeping
 from sharded.runtime.options import Options
 from sharded.runtime.unit import Unit
 from sharded.schedule import Entry, Key
@@ -167,7 +167,7 @@ class Model:
 
     def units_to_keep(self) -> list[Unit]:
         """Those that may stay whole through a method that calls the model many times."""
-        if self.options.stage == 3 and self.options.memory_budget is None:
+        if keeping.keeps_only_the_last(self):
             return self._outermost
         room = self.options.memory_budget or math.inf
         sizes = itertools.accumulate(self.entry("gather", unit).size for unit in self.units)

@@ -6,7 +6,7 @@ A whole lives for as long as one of these holds it:
 
     a running call of its unit   until the call returns
     the window                   until it goes unused from one gather to the next, or the pass ends
-    a forward's ticket           until its backward: all units at stage 2; those last used, or as the budget fits, at 3
+    a forward's ticket           until its backward, as `keeping` decides
     `gathered`                   until the context ends
 """
 
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from sharded import torch_internals
 from sharded.errors import ShardedError
-from sharded.runtime import edits, graph, saved
+from sharded.runtime import edits, graph, keeping, saved
 from sharded.runtime.backward import Backward
 from sharded.runtime.binding import Binding
 from sharded.runtime.graph import Ticket
@@ -66,7 +66,6 @@ class Forward:
     kind: Kind
     ticket: Ticket
     segments: int = 0  # Passes opened for it. There are several if it holds a backward or a write.
-    latest: tuple[int, Whole] | None = None
     muted: list[nn.Module] = field(default_factory=list)
 
 
@@ -111,7 +110,7 @@ class Passes:
             self._push_savers(frame, table, self.forward.ticket)
         for number in table.units:
             unit = model.units[number]
-            binding = self._bind(model, unit)
+            binding = self._bind(model, unit, module)
             binding.frames += 1
             frame.units.append(unit)
             binding.install()
@@ -161,7 +160,8 @@ class Passes:
         if forward.model.problem is None:  # Or else it was unwrapped meanwhile.
             forward.model.tree.unmute(forward.muted)
         try:
-            self._keep_last_used(forward)
+            if forward.kind.differentiable:
+                keeping.keep_last_used(forward.ticket)
             self.release_loose()
         finally:
             if self.engine.schedule.open is not None:
@@ -240,7 +240,7 @@ class Passes:
         whole = self.whole(model, unit)
         if in_backward or self.frames:
             self._recent[unit] = whole
-        if in_backward and ticket is not None and _keeps_only_the_last(model):
+        if in_backward and ticket is not None and keeping.keeps_only_the_last(model):
             ticket.kept.pop(id(unit), None)  # The window takes over, or a tied head would stay to the very end.
         return whole.tensors[at]
 
@@ -248,7 +248,7 @@ class Passes:
         whole = unit.whole()
         if whole is None:
             if self.forward is not None:
-                self.forward.latest = None
+                self.forward.ticket.latest = None
             self._age_window()
             self._open(model)
             whole = Whole(model, unit, self.engine.gather(model, model.entry("gather", unit)))
@@ -271,7 +271,7 @@ class Passes:
             self.engine.open(Wish(verb, (model.id, *kind, warm, min(self.forward.segments, MAX_SEGMENTS))), model)
             self.forward.segments += 1
 
-    def _bind(self, model: Model, unit: Unit) -> Binding:
+    def _bind(self, model: Model, unit: Unit, caller: nn.Module | None = None) -> Binding:
         before, forward = unit.binding, self.forward
         if before is not None and (before.differentiable or not torch.is_grad_enabled()):
             return before
@@ -279,39 +279,10 @@ class Passes:
             self.backward.join()
         binding = Binding(model, unit, self.whole(model, unit), forward.ticket if forward else None)
         if forward is not None and forward.kind.differentiable:
-            self._keep_for_backward(forward, model, binding.key, binding.whole)
+            keeping.keep(forward.ticket, binding, caller, self.backward.tickets)
         self._unbind(unit)
         binding.frames, unit.binding = before.frames if before else 0, binding
         return binding
-
-    def _keep_for_backward(self, forward: Forward, model: Model, key: int, whole: Whole) -> None:
-        forward.ticket.saved_last.clear()
-        if _keeps_only_the_last(model):
-            forward.latest = key, whole
-            return
-        forward.ticket.kept[key] = whole
-        if (budget := model.options.memory_budget) is not None:
-            # The oldest go first, since the backward comes to them last.
-            tickets = sorted(self.backward.tickets, key=lambda ticket: ticket.number)
-            kept = [
-                (ticket, key, one) for ticket in tickets for key, one in ticket.kept.items() if one.model == model.id
-            ]
-            for ticket, key, one in reversed(kept):
-                budget -= one.size
-                if budget < 0:
-                    del ticket.kept[key]
-
-    @staticmethod
-    def _keep_last_used(forward: Forward) -> None:
-        """The end of a forward is the start of its backward: its last unit, and any saved since, as a tied head is."""
-        kept = forward.ticket.kept
-        if forward.latest is not None:
-            kept.setdefault(*forward.latest)
-        for source in forward.ticket.saved_last if forward.kind.differentiable else ():
-            if (model := source.model()) is not None and _keeps_only_the_last(model) and not source.exact:
-                unit, _ = model.place[source.number]
-                if (whole := unit.whole()) is not None and whole not in kept.values():
-                    kept[id(unit)] = whole
 
     # Releasing them
 
@@ -341,7 +312,3 @@ class Passes:
         """Before a write. Running calls gather again when they next look a weight up."""
         for unit in model.units:
             self._unbind(unit)
-
-
-def _keeps_only_the_last(model: Model) -> bool:
-    return model.options.stage == 3 and model.options.memory_budget is None
