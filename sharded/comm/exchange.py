@@ -57,6 +57,7 @@ class Exchange:
     def route(self, items: Sequence[Item], units: Sequence[slice] = ()) -> Route:
         """`units` are for a gather that comes at every step: the spans of items that are released together."""
         route = Route(items, self.transport)
+        route.roomy = bool(units)
         if units and self.landings is not None:
             route.shelves = self.landings.shelves_for(route, units)
         return route
@@ -86,9 +87,10 @@ class Exchange:
         with below_autograd():
             wholes, buffers = [self._keep(shards[at], route.items[at]) for at in route.unsent], []
             copies: Copies = []
+            take = self.pool.take_roomy if route.roomy else self.pool.take
             for at, own in zip(route.large, route.own_rows, strict=True):
                 cut, dtype, _ = route.items[at]
-                buffers.append(self.pool.take(cut.piece * self.size, dtype))
+                buffers.append(take(cut.piece * self.size, dtype))
                 wholes.append(buffers[-1].as_strided(cut.shape, cut.strides))
                 copies.append((buffers[-1].as_strided(*own), shards[at]))
             for pack in route.packs:

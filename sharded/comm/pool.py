@@ -12,6 +12,7 @@ from sharded.comm.reusable import Reusable
 HEAP_BYTES = 32 * 2**20
 POOLED_BYTES = HEAP_BYTES
 ANCHOR_BYTES = 2**20
+SLACK_BYTES = 256
 
 
 class Pool:
@@ -38,6 +39,15 @@ class Pool:
         if type(buffer) is Tensor:  # A fake tensor has no memory to reuse.
             self._kept.append(Reusable([buffer.view(torch.uint8)]))
         return buffer
+
+    def take_roomy(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A buffer whose place a tensor of the same size can take later, as a gradient takes that of a whole.
+
+        malloc puts an aligned block only into a hole that is a little larger, and would grow the heap instead.
+        """
+        if self.device.type == "cpu" and ANCHOR_BYTES <= numel * dtype.itemsize < HEAP_BYTES:
+            return self.take(numel + SLACK_BYTES // dtype.itemsize, dtype)[:numel]
+        return self.take(numel, dtype)
 
     def make(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A buffer that does not come back to the pool."""

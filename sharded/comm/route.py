@@ -63,6 +63,7 @@ class Route:
 
     def __init__(self, items: Sequence[Item], transport: Transport) -> None:
         self.items = items
+        self.roomy = False  # Whether a whole's storage may have bytes to spare, since no user is going to keep it.
         self.shelves: list[Shelf] = []  # Where each unit lands, for a gather that needs no pack.
         self.unsent: list[int] = []  # Positions of the items that have no pieces to send.
         self.large: list[int] = []

@@ -1,4 +1,4 @@
-"""Which wholes of CPU ranks come back in the memory that they had at the last step."""
+"""The memory that the wholes of CPU ranks are given, and which of them get the same again at the next step."""
 
 import weakref
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import sharded
-from sharded.comm.pool import POOLED_BYTES
+from sharded.comm.pool import ANCHOR_BYTES, POOLED_BYTES, SLACK_BYTES
 from tests.scenarios.models import WIDTH, Block
 
 
@@ -27,5 +27,21 @@ def test_a_large_embedding_keeps_its_buffer_between_steps_only_if_it_is_frozen(r
             output.sum().backward()
         first, second = (storage() for storage in storages)
         assert first is second and (first is not None) == frozen
+
+    ranks.on("gloo").run(program)
+
+
+def test_a_whole_has_bytes_to_spare_in_a_pass_but_not_where_the_user_keeps_it(ranks):
+    def program():
+        torch.manual_seed(0)
+        module = nn.Linear(ANCHOR_BYTES // (4 * 600) + 1, 600, dtype=torch.float32)  # 600 rows need no padding.
+        x, spare = torch.ones(module.in_features, dtype=torch.float32), []
+        weight, expected = module.weight.detach().clone(), module(x).detach()
+        model = sharded.ShardedModule(module)
+        module.register_forward_pre_hook(lambda m, args: spare.append(m.weight.untyped_storage().nbytes()))
+        assert torch.equal(model(x), expected)
+        assert spare == [weight.nbytes + SLACK_BYTES]
+        for whole in sharded.full(module.weight), dict(sharded.iter_full(model))["weight"]:
+            assert torch.equal(whole, weight) and whole.untyped_storage().nbytes() == weight.nbytes
 
     ranks.on("gloo").run(program)
