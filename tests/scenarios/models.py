@@ -74,6 +74,10 @@ def batch(ctx):
     return ctx.randn(5, IN)
 
 
+def fixed_tokens():
+    return torch.ones(2, 4, dtype=torch.long)
+
+
 def loss_of(output):
     return (output - 0.5).square().mean()
 

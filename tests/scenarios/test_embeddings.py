@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sharded
-from tests.scenarios.models import WIDTH, Block, LanguageModel, next_token_loss, train, wrap
+from tests.scenarios.models import WIDTH, Block, LanguageModel, fixed_tokens, next_token_loss, train, wrap
 
 pytestmark = pytest.mark.every_backend
 
@@ -25,12 +25,12 @@ class Tagger(nn.Module):
         self.use = use
         self.embed = (Squared if use == "subclass" else nn.Embedding)(LanguageModel.VOCABULARY, WIDTH)
         self.embed.requires_grad_(not frozen)
+        if use == "recompute":
+            sharded.recompute(self.embed)
         self.blocks = nn.Sequential(Block(), Block(), Block())
         self.head = nn.Linear(WIDTH, LanguageModel.VOCABULARY)
 
     def forward(self, tokens):
-        if self.use == "recompute" and "forward" not in vars(self.embed):
-            sharded.recompute(self.embed)
         if self.use in ("checkpoint", "reentrant"):
             scale = torch.ones((), requires_grad=True)
             x = checkpoint(lambda scale: scale * self.embed(tokens), scale, use_reentrant=self.use == "reentrant")
@@ -46,10 +46,6 @@ class Tagger(nn.Module):
 READING = ["tied", "tied, then lookup", "subclass", "recompute", "checkpoint", "reentrant"]
 
 
-def tokens():
-    return torch.ones(2, 4, dtype=torch.long)
-
-
 @pytest.mark.parametrize("frozen", [False, True])
 def test_at_stage_2_it_serves_every_forward_and_goes_as_the_backward_begins(ranks, frozen):
     def program():
@@ -61,7 +57,7 @@ def test_at_stage_2_it_serves_every_forward_and_goes_as_the_backward_begins(rank
 
         model.head.register_forward_pre_hook(note_what_is_held)
         for _ in range(3):
-            loss = model(tokens()).sum() + model(tokens()).sum()
+            loss = model(fixed_tokens()).sum() + model(fixed_tokens()).sum()
             assert sharded.stats(model).whole_bytes == sum(sizes.values())
             held.clear()
             loss.backward()
@@ -77,7 +73,7 @@ def test_at_stage_2_it_is_gathered_once_a_step_if_the_backward_reads_it(ranks, u
     def program():
         model = sharded.ShardedModule(Tagger(use, frozen), stage=2, units=UNITS)
         for _ in range(3):
-            model(tokens()).sum().backward()
+            model(fixed_tokens()).sum().backward()
         stats = sharded.stats(model)
         assert set(stats.gathers_by_unit.values()) == {3} and "embed" in stats.gathers_by_unit
         assert stats.whole_bytes == 0

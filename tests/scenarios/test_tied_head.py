@@ -1,10 +1,9 @@
 """A head that is tied to the embedding: a forward gathers its weight first, and uses it last."""
 
 import pytest
-import torch
 
 import sharded
-from tests.scenarios.models import Block, LanguageModel, assert_released, next_token_loss, train, wrap
+from tests.scenarios.models import Block, LanguageModel, assert_released, fixed_tokens, next_token_loss, train, wrap
 
 pytestmark = pytest.mark.every_backend
 
@@ -14,10 +13,6 @@ class Deeper(LanguageModel):
         super().__init__()
         self.blocks.extend(Block() for _ in range(4))
         self.embed.requires_grad_(not frozen)
-
-
-def tokens():
-    return torch.ones(2, 4, dtype=torch.long)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -30,7 +25,7 @@ def test_it_is_gathered_once_a_step_and_released_early_in_the_backward(ranks, fr
 
         model.blocks[1].register_forward_hook(note_what_is_held)
         for _ in range(3):
-            model(tokens()).sum().backward()
+            model(fixed_tokens()).sum().backward()
         block = sharded.summary(model).units[-1].whole_bytes
         stats = sharded.stats(model)
         assert stats.gathers_by_unit["root"] == stats.gathers_by_unit["blocks.5"] == 3
@@ -44,7 +39,7 @@ def test_it_goes_with_the_graph_of_a_forward_that_has_no_backward(ranks):
     def program():
         model = sharded.ShardedModule(Deeper(), units=[Block])
         sizes = {unit.name: unit.whole_bytes for unit in sharded.summary(model).units}
-        output = model(tokens())
+        output = model(fixed_tokens())
         assert sharded.stats(model).whole_bytes == sizes["root"] + sizes["blocks.5"]
         del output
         assert sharded.stats(model).whole_bytes == 0
