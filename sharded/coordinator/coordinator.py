@@ -22,6 +22,7 @@ from sharded.coordinator.rescue import Rescue
 from sharded.errors import DesyncError, ShardedError
 from sharded.isolation import Isolated
 from sharded.schedule import (
+    ADVANCE_REDUCES,
     BACKWARDS,
     COMPARISON,
     EXCHANGES,
@@ -355,6 +356,8 @@ class Coordinator:
         entry = batch[0].entry
         if entry.op in EXCHANGES:
             return self._meet_for_exchange(batch[0])
+        if entry.op == ADVANCE_REDUCES:
+            return self.in_flight.advance_reduces()
         if entry.op in REDUCES:
             self.in_flight.advance_reduces()
         with self.home.entered():

@@ -23,7 +23,8 @@ from sharded.coordinator import Coordinator, collectives
 from sharded.errors import ShardedError
 from sharded.isolation import Isolated
 from sharded.runtime.gradients import ensure_gradient, zeros_like
-from sharded.runtime.node import OUTDATED_GRAPH
+from sharded.runtime.node import OUTDATED_GRAPH, Gathered
+from sharded.runtime.repeats import Repeats
 from sharded.runtime.state import ModelState
 from sharded.runtime.unit import Unit, requires_grad
 from sharded.runtime.wholes import ForwardRecord
@@ -67,6 +68,7 @@ class Backward:
         self.lock, self._coordinator, self._calls = coordinator.door.lock, coordinator, calls
         self.models = cast("Mapping[int, ModelState]", coordinator.models)
         self.records: weakref.WeakSet[ForwardRecord] = weakref.WeakSet()  # Of every forward whose graph is alive.
+        self.repeats = Repeats()
         self._delivering = False
         self._end: weakref.ref[_EndCallback] | None = None  # Set while a backward runs.
         self._involved: list[ForwardRecord] = []  # Those that the running backward goes through.
@@ -96,16 +98,17 @@ class Backward:
         end = _EndCallback(self)
         self._end, self._opened = weakref.ref(end), False
         torch_internals.after_backward(end)
-        models: set[ModelState] = set()
+        gathers: list[Gathered] = []
         for record in list(self.records):
             record.nodes = [reference for reference in record.nodes if reference() is not None]
             nodes = [node for reference in record.nodes if (node := reference()) is not None]
-            if due := {node.gathered.model for node in filter(torch_internals.will_execute, nodes)}:
-                models |= due
+            if due := [node.gathered for node in filter(torch_internals.will_execute, nodes)]:
+                gathers += due
                 self.join(record)
+        self.repeats.begin(gathers)
         for model in list(self.models.values()):
             model.wholes.invalidate_if_aliased()
-        in_order = sorted(models, key=lambda model: model.id)
+        in_order = sorted({gathered.model for gathered in gathers}, key=lambda model: model.id)
         self._reducing = next((model for model in in_order if model.gradients.syncing), None)
         # Backwards share a plan when they go back through the same forwards, with the same weights to train.
         forwards = sorted((record.model, record.name, bool(record.kept)) for record in self._involved)
@@ -125,6 +128,7 @@ class Backward:
     def finish(self, failed: bool) -> None:
         involved, reducing = self._involved, self._reducing
         self._end, self._involved, self._reducing = None, [], None
+        self.repeats.begin([])  # It would keep the records alive.
         for record in involved:
             record.kept, record.in_backward = {}, False
         if not self._calls:
@@ -161,13 +165,18 @@ class Backward:
             raise ShardedError(OUTDATED_GRAPH)
         with self.lock:
             self.join(gathered.record)
+            wholes, is_expected = gathered.model.wholes, self.repeats.expects_more(gathered)
+            whole = wholes.find(unit) if is_expected else None
             if gathered.record is not None:
                 gathered.record.kept.pop((unit, id(node)), None)
-            gathered.model.wholes.release(unit)
+            wholes.release(unit)
+            if whole is not None:  # The backward of its next call needs it too.
+                wholes.recent[unit] = whole
             with torch_internals.without_torch_function():
                 wanted = self.wanted([unit.params[at] for at in gathered.positions], node)
             arrived = zip(gathered.positions, grads, wanted, strict=True)
-            self.hand_in(gathered.model, unit, {at: grad for at, grad, is_wanted in arrived if is_wanted})
+            wanted_grads = {at: grad for at, grad, is_wanted in arrived if is_wanted}
+            self.hand_in(gathered.model, unit, wanted_grads, is_expected)
 
     def receive_direct(self, model: ModelState, index: int, grad: Tensor) -> Tensor:
         """At a shard itself, from an `autograd.Function` that was handed one. Returns what autograd is left with."""
@@ -215,7 +224,10 @@ class Backward:
                 ) from None
         return are_wanted
 
-    def hand_in(self, model: ModelState, unit: Unit, grads: dict[int, Tensor | None]) -> None:
+    def hand_in(
+        self, model: ModelState, unit: Unit, grads: dict[int, Tensor | None], is_expected: bool = False
+    ) -> None:
+        """`is_expected` says that the unit is about to get more gradients."""
         if not grads:
             return
         if model.versions.is_lone:
@@ -239,7 +251,12 @@ class Backward:
         with self._coordinator.home.entered(grads.values()):
             if self.reduces(model):
                 self.open(model, reducing=True)
-                model.gradients.hand_in(unit, grads)
+                if self.repeats.sums:
+                    self.repeats.turn_to(model, unit)
+                if is_expected or unit in self.repeats.sums:
+                    self.repeats.add(model, unit, grads, is_expected)
+                else:
+                    model.gradients.hand_in(unit, grads)
             else:
                 with Isolated():
                     model.gradients.accumulate(unit, grads)

@@ -265,6 +265,8 @@ class Forward:
         with self._lock:
             if is_backward := self.backward.in_progress():
                 self.backward.join(record)
+                if self.backward.repeats.sums:
+                    self.backward.repeats.turn_to(model, unit)
             if exact:
                 return self.fetch(model, unit, 1 << at)[0]
             whole = self.whole(model, unit)
@@ -312,6 +314,8 @@ class Forward:
             return binding
         if self.backward.in_progress():
             self.backward.join()
+            if self.backward.repeats.sums:
+                self.backward.repeats.turn_to(model, unit)
         binding = new_binding(model, self.whole(model, unit), self.record, self.backward.receive)
         if self._outermost is not None and self._outermost.differentiable:
             model.wholes.keep(self._outermost.record, binding.key, binding.whole)

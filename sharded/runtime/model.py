@@ -27,7 +27,7 @@ from sharded.runtime.forward import Forward
 from sharded.runtime.state import Blueprint, ModelState
 from sharded.runtime.unit import BoundBatch, Unit
 from sharded.runtime.wholes import ForwardRecord
-from sharded.schedule import BACKWARDS, EXCHANGES, GATHERS, REDUCES, Batch, Entry, Report, Request
+from sharded.schedule import ADVANCE_REDUCES, BACKWARDS, EXCHANGES, GATHERS, REDUCES, Batch, Entry, Report, Request
 from sharded.tensor import Placement, Shard, Spec, Versions, pickling, shard_parameter
 from sharded.tensor.adopting import FormerMemory, Geometry
 from sharded.tensor.extensions import cut_for
@@ -263,6 +263,7 @@ class Model(ModelState):
         self.gradients.begin(merged, capturing)
 
     def finish_backward(self) -> Report:
+        self.forward.backward.repeats.hand_in_all()
         return self.gradients.finish()
 
     def end_pass(self, merged: Report) -> Callable[[], None] | None:
@@ -274,6 +275,7 @@ class Model(ModelState):
         self.gradients.require_reduced(params)
 
     def drop_gradients(self) -> None:
+        self.forward.backward.repeats.sums.clear()
         self.gradients.drop()
 
     def abandon_backward(self) -> None:
@@ -284,7 +286,7 @@ class Model(ModelState):
         self._wait_for_uploads()  # The buffers of a gather that was given up may be used again.
 
     def fits(self, entry: Entry) -> bool:
-        if entry.op in EXCHANGES:
+        if entry.op in (*EXCHANGES, ADVANCE_REDUCES):
             return 0 <= entry.unit < len(self.units)
         if entry.op not in GATHERS + REDUCES or not 0 <= entry.unit < len(self.units):
             return entry.op == "buffers"

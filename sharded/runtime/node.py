@@ -6,9 +6,10 @@ forwards and recomputation need no counting.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Gathered:
     exact: bool  # Whether the wholes are in the shards' own type.
     record: ForwardRecord | None
     receive: Receive
+    number: int = field(default_factory=itertools.count().__next__)  # In the order in which they are made.
 
 
 class GatherNode(torch.autograd.Function):

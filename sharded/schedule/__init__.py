@@ -5,7 +5,7 @@ that only others need: it joins a gather and drops the result, or joins a reduce
 """
 
 from sharded.schedule.machine import Drop, Effect, LeftPlan, Meet, Schedule, Start, Steps
-from sharded.schedule.plans import EXCHANGES, GATHERS, REDUCES, Batch, Entry, Key, Plan
+from sharded.schedule.plans import ADVANCE_REDUCES, EXCHANGES, GATHERS, REDUCES, Batch, Entry, Key, Plan, batch_limit
 from sharded.schedule.reports import NON_RANK_TOPICS, Report, merge, name_ranks, partners, ranks_in
 from sharded.schedule.requests import (
     ARRIVAL,
@@ -22,6 +22,7 @@ from sharded.schedule.requests import (
 )
 
 __all__ = [
+    "ADVANCE_REDUCES",
     "ARRIVAL",
     "BACKWARDS",
     "COMPARISON",
@@ -48,6 +49,7 @@ __all__ = [
     "Schedule",
     "Start",
     "Steps",
+    "batch_limit",
     "merge",
     "name_ranks",
     "partners",

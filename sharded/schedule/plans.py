@@ -17,14 +17,16 @@ GATHERS = ("gather", "fetch")
 REDUCES = ("reduce", "narrow reduce")
 # These begin an exchange with a unit of experts, which goes ahead only if every rank needs the same one.
 EXCHANGES = ("tokens", "token gradients")
+# The reduces in flight move on by a stage, as they do before another starts, and so let go of their whole gradients.
+ADVANCE_REDUCES = "advance reduces"
 
 
 class Entry(NamedTuple):
     """One thing that all ranks do together.
 
     `op` is "gather" (in the compute type), "fetch" (in the shards' own type), "reduce" (of gradients in the type of
-    their sum), "narrow reduce" (of gradients that are still in a narrower compute type), "buffers", or one of
-    `EXCHANGES`. For those, `mask` and `size` are whatever must be the same on all ranks.
+    their sum), "narrow reduce" (of gradients that are still in a narrower compute type), "buffers",
+    `ADVANCE_REDUCES`, or one of `EXCHANGES`. For those, `mask` and `size` are whatever must be the same on all ranks.
     """
 
     op: str
@@ -149,8 +151,13 @@ def _units(batch: Sequence[Key]) -> set[tuple[int, int]]:
     return {(key.entry.model, key.entry.unit) for key in batch}
 
 
+def batch_limit(total: int) -> float:
+    """The most whole bytes that several units may take in one batch, where all units take `total`."""
+    return min(BATCH_BYTES, total * BATCH_SHARE)
+
+
 def _batched(keys: list[Key]) -> list[Batch]:
-    limit = min(BATCH_BYTES, sum(key.entry.size for key in keys) * BATCH_SHARE)
+    limit = batch_limit(sum(key.entry.size for key in keys))
     batches: list[list[Key]] = []
     size, units = 0, set[int]()
     for key in keys:
