@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import inspect
 import os
 import re
 import shutil
@@ -25,7 +24,8 @@ from sharded.checkpoint.format.in_place import InPlace
 from sharded.checkpoint.format.locations import Url, location
 from sharded.functions import on_rank_zero
 from sharded.functions.lookup import state_of
-from sharded.module import arguments
+from sharded.module import arguments, foreign, meshes, text
+from sharded.module.wrapper import option_names
 from sharded.runtime import Options
 from sharded.runtime.experts import forward_of
 from sharded.tensor import Placement
@@ -43,11 +43,17 @@ _AUTOCAST_TYPES = {
 class CheckpointOptions:
     """The options of `sharded.save` and `sharded.load` that a trainer takes among those of `ShardedModule`."""
 
+    NAMES = ("writers", "readers", "background", "stock_files")
+
     def __init__(self, options: dict[str, Any]) -> None:
         """Takes its own out of `options`."""
+        # Whether to write the trainer's own files, which open without this library. Rank zero then holds all the state.
+        self.stock_files: bool = options.pop("stock_files", False)
         self.saving: dict[str, Any] = {name: options.pop(name) for name in ("writers", "background") if name in options}
         self.loading: dict[str, Any] = {name: options.pop(name) for name in ("readers",) if name in options}
         self.pending: Future[Any] | None = None
+        if self.stock_files and self.saving:
+            raise ValueError(f"stock_files=True cannot save with {min(self.saving)}=. Pass only one of them.")
 
     def finish(self) -> None:
         """Wait for the background save, if there is one, and raise its failure."""
@@ -57,15 +63,14 @@ class CheckpointOptions:
 
 
 def wrapper_options() -> list[str]:
-    return list(inspect.signature(sharded.ShardedModule).parameters)[1:]
+    return list(option_names())
 
 
 def placement_for(options: Mapping[str, Any]) -> Placement:
     """The ranks and the device that `ShardedModule` takes with these options, for work that comes before wrapping."""
     nothing = arguments.check(nn.Module(), Options(), None, None, None)
-    placement = arguments.find_placement(
-        nothing, options.get("process_group"), options.get("mesh"), options.get("device")
-    )
+    group, mesh = meshes.from_text(options.get("process_group"), options.get("mesh"), options.get("device"))
+    placement = arguments.find_placement(nothing, group, mesh, options.get("device"))
     if "timeout" in options:
         placement.coordinator.timeout = Options(timeout=options["timeout"]).timeout
     return placement
@@ -73,13 +78,8 @@ def placement_for(options: Mapping[str, Any]) -> Placement:
 
 def checked_options(options: Mapping[str, Any], caller: str) -> dict[str, Any]:
     """Options for `ShardedModule`. A wrong name is refused now, and not once a large model has been built."""
-    known = wrapper_options()
-    if unknown := sorted(set(options) - set(known)):
-        raise TypeError(
-            f"{caller} has no option {unknown[0]!r}. It takes those of ShardedModule: {', '.join(known)}. "
-            "A trainer also takes writers, readers and background."
-        )
-    return dict(options)
+    foreign.refuse_unknown(options, [*wrapper_options(), *CheckpointOptions.NAMES], caller)
+    return text.with_types(options)
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,7 +13,7 @@ from torch import nn
 import sharded
 from sharded.functions.lookup import plain_module, state_of
 from sharded.integrations import common
-from sharded.module import following
+from sharded.module import following, text
 from sharded.module.wrapper import wrapper_of
 from sharded.runtime import model_of
 from sharded.runtime.experts import is_from_transformers
@@ -21,13 +22,18 @@ from sharded.tensor import Placement
 
 # These name the parts of one model, and would match nothing in another.
 _SELECTORS = ("units", "ignore", "recompute", "init", "experts")
+Sharding = Mapping[str, Any] | str | os.PathLike[str] | None  # Options, or the path of a file of them.
+
+
+def options_in(sharding: Sharding) -> dict[str, Any]:
+    return text.read_file(sharding) if isinstance(sharding, (str, os.PathLike)) else dict(sharding or {})
 
 
 class Sharder:
     """`sharding` holds the options of `ShardedModule`, and `writers`, `readers` and `background` for checkpoints."""
 
-    def __init__(self, sharding: Mapping[str, Any] | None) -> None:
-        self.checkpoints = common.CheckpointOptions(options := dict(sharding or {}))
+    def __init__(self, sharding: Sharding) -> None:
+        self.checkpoints = common.CheckpointOptions(options := options_in(sharding))
         self.options = common.checked_options(options, "sharding=")
         self._defaults: dict[str, Any] = {}
         self._first_class: type | None = None

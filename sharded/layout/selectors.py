@@ -1,7 +1,11 @@
-"""Selectors: a list of classes, modules or name globs, or a predicate `(name, thing) -> bool`."""
+"""Selectors: a list of classes, modules or name globs, or a predicate `(name, thing) -> bool`.
+
+A string that matches no name in the model is taken for the name of a class.
+"""
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,7 +26,8 @@ def select_modules(root: nn.Module, selector: Selector, argument: str) -> list[n
         found = []
         for item in _items(selector, argument):
             matches = _require(_matching(item, modules), item, modules, argument)
-            found += _outermost(matches) if isinstance(item, str) else matches
+            is_glob = isinstance(item, str) and _with_name(item, modules)
+            found += _outermost(matches) if is_glob else matches
     return list({id(module): module for _, module in found}.values())
 
 
@@ -82,10 +87,20 @@ def _items(selector: Any, argument: str) -> list[Item]:
 
 def _matching(item: Item, named: Named) -> Named:
     if isinstance(item, str):
-        return [(name, thing) for name, thing in named if name == item or fnmatchcase(name, item)]
+        return _with_name(item, named) or [(name, thing) for name, thing in named if item in _class_names(thing)]
     if isinstance(item, type):
         return [(name, thing) for name, thing in named if isinstance(thing, item)]
     return [(name, thing) for name, thing in named if thing is item]
+
+
+def _with_name(glob: str, named: Named) -> Named:
+    return [(name, thing) for name, thing in named if name == glob or fnmatchcase(name, glob)]
+
+
+def _class_names(thing: Any) -> set[str]:
+    """By which a file of options can name a module's class or a base of it, with or without the class's module."""
+    kinds = type(thing).__mro__ if isinstance(thing, nn.Module) else ()
+    return {name for kind in kinds for name in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}")}
 
 
 def _outermost(named: Named) -> Named:
@@ -102,7 +117,10 @@ def _require(found: Named, item: object, named: Named, argument: str) -> Named:
         return found
     what = repr(item) if isinstance(item, str) else getattr(item, "__name__", f"the given {type(item).__name__}")
     names = ", ".join([repr(name) for name, _ in named if name][:6])
+    known = {spelled for name, thing in named for spelled in (name, *_class_names(thing))}
+    nearest = difflib.get_close_matches(item, known, n=1, cutoff=0.8) if isinstance(item, str) else []
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     raise ValueError(
-        f"{argument}= matches nothing in the model: {what}. "
-        f"Pass classes, modules or globs of the model's own names, which begin {names}."
+        f"{argument}= matches nothing in the model: {what}. {hint}"
+        f"Pass classes or their names, modules, or globs of the model's own names, which begin {names}."
     )

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded import torch_internals
+from sharded import optional, torch_internals
 from sharded.comm.launch import device_for, init
 from sharded.coordinator import coordinator_for
 from sharded.errors import ShardedError
@@ -148,7 +148,9 @@ def _gathered(config: WrapConfig) -> list[UnitLayout]:
 
 def require_float(argument: str, kind: object) -> None:
     if kind is not None and not (isinstance(kind, torch.dtype) and kind.is_floating_point):
-        raise TypeError(f"{argument}= gave {kind!r}. Pass a floating-point type such as torch.bfloat16, or None.")
+        raise TypeError(
+            f"{argument}= gave {kind!r}. Pass a floating-point type such as torch.bfloat16 or 'bf16', or None."
+        )
 
 
 def _models_on_other_ranks(module: nn.Module, ranks: Collection[int] | None) -> list[Model]:
@@ -176,6 +178,11 @@ def _models_to_take_over(module: nn.Module, apart: list[Model]) -> list[Model]:
         gc.collect()  # A copy of one part, as PEFT makes, is a model whose other modules are garbage.
     earlier = [model for model in found if _is_inside(model, inside)]
     for name, inner in modules.items():
+        if optional.is_subclass(type(inner), "torch.distributed.fsdp", "FSDPModule", "FullyShardedDataParallel"):
+            raise ValueError(
+                f"{name or 'The module'} is sharded already, by fully_shard or FSDP. Remove those calls, and pass the "
+                "plain module. units= takes the modules that they were called on."
+            )
         shards = [
             p for p in inner.parameters(recurse=False) if isinstance(p, Shard) and p.owner() not in (None, *earlier)
         ]

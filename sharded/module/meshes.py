@@ -2,15 +2,54 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded.comm import Grid
+from sharded.comm import Grid, init
 from sharded.errors import ShardedError
 from sharded.tensor.interchange import is_dtensor
+
+# For each default group: the groups and meshes that were given as text.
+_MADE: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def from_text(group: Any, mesh: Any, device: Any) -> tuple[Any, Any]:
+    """A group for lists of ranks, such as `[[0, 1], [2, 3]]`, and a mesh for `{"replicate": 2, "shard": 4}`.
+
+    Each is made once for the job, by all ranks together. Anything else comes back as it is.
+    """
+    is_listed = isinstance(group, list) and all(isinstance(one, list) for one in group)
+    if not is_listed and not isinstance(mesh, Mapping):
+        return group, mesh
+    job = init(device)
+    made = _MADE.setdefault(dist.group.WORLD, {})
+    if is_listed:
+        ranks = [rank for one in group for rank in one]
+        if len(ranks) != job.world_size or any(rank not in ranks for rank in range(job.world_size)):
+            raise ValueError(
+                f"process_group={group!r} must hold each of the {job.world_size} ranks once. Pass a list of ranks for "
+                "each group, such as [[0, 1], [2, 3]]."
+            )
+        if repr(group) not in made:
+            made[repr(group)] = dist.new_subgroups_by_enumeration(group)[0]
+        group = made[repr(group)]
+    if isinstance(mesh, Mapping):
+        sizes = {"replicate": 1, "shard": 1, **mesh}
+        are_counts = all(type(size) is int and size > 0 for size in sizes.values())
+        if len(sizes) != 2 or not are_counts or math.prod(sizes.values()) != job.world_size:
+            raise ValueError(
+                f"mesh={mesh!r} does not describe the {job.world_size} ranks. Pass the sizes of 'replicate' and "
+                "'shard', whose product is the number of ranks."
+            )
+        if (key := repr((sizes, job.device.type))) not in made:
+            made[key] = dist.init_device_mesh(job.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        mesh = made[key]
+    return group, mesh
 
 
 def check_mesh(mesh: Any, process_group: object) -> None:

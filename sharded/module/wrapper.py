@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from sharded import runtime, torch_internals
 from sharded.coordinator import DEFAULT_TIMEOUT
 from sharded.errors import ShardedError
 from sharded.layout import Selector, parse_bytes
-from sharded.module import arguments, deferred_init
+from sharded.module import arguments, deferred_init, foreign, meshes, text
 from sharded.module.wrapping import wrap
 from sharded.recompute import recompute as turn_on_recomputation
 from sharded.recompute import recompute_on_demand
@@ -35,7 +35,8 @@ class ShardedModule(nn.Module):
     The module is changed in place: its parameters stay the same objects, and become shards with rank zero's values.
     Attributes and methods that the wrapper lacks are the module's.
 
-    A selector is a list of classes, modules or name globs, or a predicate `(name, thing) -> bool`.
+    A selector is a list of classes, modules or name globs, or a predicate `(name, thing) -> bool`. Options may be
+    given as they come out of YAML or JSON: a type or a class by its name, and a mesh by the sizes of its dimensions.
 
     Args:
         stage: 3 releases weights after each use. 2 keeps them whole from forward to backward.
@@ -72,11 +73,11 @@ class ShardedModule(nn.Module):
         units: Selector | None = None,
         ignore: Selector | None = None,
         experts: bool | Selector | None = None,
-        process_group: dist.ProcessGroup | None = None,
-        mesh: dist.DeviceMesh | None = None,
+        process_group: dist.ProcessGroup | list[list[int]] | None = None,
+        mesh: dist.DeviceMesh | Mapping[str, int] | None = None,
         device: torch.device | str | int | None = None,
-        param_dtype: arguments.ParamDtype = None,
-        reduce_dtype: torch.dtype | None = None,
+        param_dtype: arguments.ParamDtype | str | Mapping[str, Any] = None,
+        reduce_dtype: torch.dtype | str | None = None,
         cast_inputs: bool = True,
         recompute: bool | Selector = False,
         activation_budget: int | str | None = None,
@@ -86,7 +87,11 @@ class ShardedModule(nn.Module):
         sync_buffers: bool = True,
         static: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
+        **unknown: NoReturn,
     ) -> None:
+        foreign.refuse_unknown(unknown, option_names(), "ShardedModule")
+        param_dtype, reduce_dtype = text.as_param_dtype(param_dtype), text.as_dtype(reduce_dtype)
+        process_group, mesh = meshes.from_text(process_group, mesh, device)
         arguments.require_float("reduce_dtype", reduce_dtype)
         budgets = parse_bytes(memory_budget), parse_bytes(activation_budget, "activation_budget")
         options = runtime.Options(stage, reduce_dtype, sync_buffers, static, timeout, cast_inputs, offload, *budgets)
@@ -187,6 +192,8 @@ class ShardedModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or (name.startswith("__") and name.endswith("__")):
             raise AttributeError(name)
+        if name in foreign.METHODS and not hasattr(self.module, name):
+            raise AttributeError(f"ShardedModule has no {name}, which is DDP's or FSDP's. {foreign.METHODS[name]}")
         value = getattr(self.module, name)
         return _with_units_pinned(self, value) if inspect.ismethod(value) and not name.startswith("_") else value
 
@@ -216,6 +223,13 @@ class ShardedModule(nn.Module):
 
     def __repr__(self) -> str:
         return f"ShardedModule({self.module!r})"
+
+
+@functools.cache
+def option_names() -> dict[str, inspect.Parameter]:
+    """The wrapper's options. Flags and files of options are derived from these."""
+    parameters = inspect.signature(ShardedModule).parameters
+    return {name: one for name, one in parameters.items() if one.kind is one.KEYWORD_ONLY}
 
 
 def wrapper_of(module: nn.Module) -> ShardedModule:

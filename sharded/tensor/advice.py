@@ -42,6 +42,7 @@ def before_step(optimizer: Optimizer) -> None:
     history = _HISTORIES.setdefault(optimizer, _GatherHistory())
     if history.watched < _STEPS_WATCHED:
         _refuse_compiled_step(optimizer)
+        _refuse_second_partition(optimizer)
         history.before = _gathers(_shards(optimizer))
 
 
@@ -68,6 +69,19 @@ def _refuse_compiled_step(optimizer: Optimizer) -> None:
             "sharded.optim.elementwise(AdamW8bit). Or call step() under torch.compiler.set_stance('force_eager'), "
             "which gives the plain result but keeps the quantized state whole on every rank."
         )
+
+
+def _refuse_second_partition(optimizer: Optimizer) -> None:
+    """These give each parameter to one rank, which would then update only its own rows of it."""
+    for module, name in ("torch.distributed.optim", "ZeroRedundancyOptimizer"), ("fairscale.optim", "OSS"):
+        is_stock = (
+            optional.is_subclass(type(optimizer), module, name) and getattr(optimizer, "optim", None) is not optimizer
+        )
+        if is_stock and _shards(optimizer):
+            raise ShardedError(
+                f"{name} cannot step a sharded model, whose optimizer state is sharded already. Use the optimizer that "
+                "it wraps, as in torch.optim.AdamW(model.parameters())."
+            )
 
 
 def _is_compiled() -> bool:

@@ -206,7 +206,7 @@ def test_float16_trains_with_a_scaler_and_all_ranks_skip_one_ranks_overflow(rank
 
 
 @pytest.mark.parametrize(
-    "options", [{"param_dtype": "bfloat16"}, {"param_dtype": lambda name: torch.int8}, {"reduce_dtype": torch.int32}]
+    "options", [{"param_dtype": "bfloat"}, {"param_dtype": lambda name: torch.int8}, {"reduce_dtype": torch.int32}]
 )
 def test_types_that_are_not_floating_are_refused(options):
     with pytest.raises(TypeError, match=f"{next(iter(options))}= gave .* floating-point type"):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from sharded.coordinator.arrivals import all_arrive
 from sharded.functions.lookup import state_of
 from sharded.integrations import common, overrides
 from sharded.integrations.accelerate import loaders, state
-from sharded.integrations.sharder import Sharder, sharded_wrapper
+from sharded.integrations.sharder import Sharder, Sharding, sharded_wrapper
 
 _OTHER_ENGINES = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
@@ -32,7 +32,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     `sharding` holds the options of `ShardedModule`, and `writers`, `readers` and `background` for `save_state`.
     """
 
-    def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, sharding: Sharding = None, **kwargs: Any) -> None:
         sharder = Sharder(sharding)
         super().__init__(*args, **kwargs)
         timeout = self.init_handler and self.init_handler.timeout
@@ -143,7 +143,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         If rank zero calls this alone, it writes accelerate's own files, and holds each whole in host memory meanwhile.
         """
         model = self._a_sharded_model()
-        if model is not None and all_arrive(state_of(model, "save_state").coordinator, "save_state"):
+        is_ours = not self._sharder.checkpoints.stock_files
+        if is_ours and model is not None and all_arrive(state_of(model, "save_state").coordinator, "save_state"):
             return state.save(self, model, output_dir, self._sharder.checkpoints)
         self._sharder.checkpoints.finish()
         folder = super().save_state(output_dir, *args, **kwargs)

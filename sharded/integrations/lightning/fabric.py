@@ -60,6 +60,12 @@ class ShardedFabricStrategy(shared.ServeBeforeCollectives, DDPStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Filters | None = None
     ) -> None:
         """Write a folder with `sharded.save`. A filter for an optimizer is not supported."""
+        if self._checkpoints.stock_files:
+            whole = shared.on_host(
+                self._convert_stateful_objects_in_state(state, filter or {}), keep=self.is_global_zero
+            )
+            super().save_checkpoint(path, whole, storage_options)
+            return
         models, optimizers = _models_and_optimizers(state)
         filters = filter or {}
         if not models or filters.keys() & optimizers.keys():

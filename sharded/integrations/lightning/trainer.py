@@ -114,7 +114,7 @@ class ShardedStrategy(shared.ServeBeforeCollectives, DDPStrategy):
         """
         path, module, options = str(filepath), self._shard(), dict(storage_options or {})
         self._finish_saving()
-        if options.get("format") == "lightning":
+        if options.get("format") == "lightning" or (self._checkpoints.stock_files and not options):
             super().save_checkpoint(shared.on_host(checkpoint, keep=self.is_global_zero), path)
         elif "format" in options:
             sharded.export(path, module, **options)

@@ -6,6 +6,7 @@ folder, in `_save`, keeps that layout, and the optimizer's state is then a check
 
 from __future__ import annotations
 
+import functools
 import importlib
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 
 import sharded
 from sharded.checkpoint.saving import start_save
+from sharded.functions import on_rank_zero
 from sharded.integrations import common, merging, overrides
 from sharded.integrations.sharder import Sharder
 from sharded.integrations.transformers import streaming
@@ -57,6 +59,10 @@ class Checkpointing(Trainer):
 
     def _write_with_manifest(self, folder: Path, is_checkpoint: bool) -> bool:
         checkpoints = self._sharder.checkpoints
+        if checkpoints.stock_files:
+            if self.args.should_save and _is_ours(folder):
+                (folder / "manifest.json").unlink()  # New weights under it would count as damaged.
+            return False
         if is_checkpoint:
             optimizer = None if self.args.save_only_model or self._optimizer_is_apart() else self._optimizer
             options: dict[str, Any] = {"only": "trainable" if self._peft() else None, **checkpoints.saving}
@@ -84,6 +90,12 @@ class Checkpointing(Trainer):
 
     @overrides(Trainer)
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._sharder.checkpoints.stock_files:
+            save = functools.partial(super()._save_optimizer_and_scheduler, output_dir)
+            on_rank_zero(self._module, f"Writing {output_dir}", sharded.SaveError, save)
+            if self.args.should_save and self.args.process_index:  # With `save_on_each_node`.
+                save()
+            return
         if self._optimizer_is_apart():
             writers = self._sharder.checkpoints.saving.get("writers", 1)
             sharded.save(

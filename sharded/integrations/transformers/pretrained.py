@@ -20,7 +20,7 @@ from sharded.checkpoint.state import huggingface, quantized
 from sharded.integrations import common
 from sharded.integrations.transformers.files import Files
 from sharded.integrations.transformers.quantizing import Quantizing, is_supported
-from sharded.module import following
+from sharded.module import following, text
 from sharded.module.wrapper import wrapper_of
 from sharded.runtime import casting
 from sharded.tensor import Placement
@@ -57,7 +57,7 @@ def from_pretrained(
         raise TypeError("from_pretrained fills the model itself. Leave init= out, or use ShardedModule directly.")
     if options.get("device_map") is not None:
         raise TypeError("from_pretrained has no option 'device_map': each rank's device gets its shards. Leave it out.")
-    sharding = {key: options.pop(key) for key in common.wrapper_options() if key in options}
+    sharding = text.with_types({key: options.pop(key) for key in common.wrapper_options() if key in options})
     folder = os.path.expanduser(adapter) if isinstance(adapter, (str, os.PathLike)) else None
     config = adapter if folder is None else _peft().read_config(folder)
     if model_class is None and (head := _HEADS.get(getattr(config, "task_type", None) or "")):

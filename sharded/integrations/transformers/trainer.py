@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +22,7 @@ from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 import sharded
 from sharded.integrations import common, overrides
 from sharded.integrations.accelerate import ShardedAccelerator
-from sharded.integrations.sharder import Sharder, keeping_whole
+from sharded.integrations.sharder import Sharder, Sharding, keeping_whole
 from sharded.integrations.transformers import engines, streaming
 from sharded.integrations.transformers.checkpoints import Checkpointing
 from sharded.integrations.transformers.resuming import Resuming
@@ -104,7 +103,7 @@ class _Above(_Base):
             bases: Any = cls.__bases__
             cls.__bases__ = tuple(shard_trainer(one) if Trainer in one.__mro__ else one for one in bases)
 
-    def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, sharding: Sharding = None, **kwargs: Any) -> None:
         self._sharder = Sharder(sharding)
         self._load_failure: Exception | None = None
         args, kwargs = tuple(map(_unwrapped, args)), {name: _unwrapped(value) for name, value in kwargs.items()}
