@@ -148,9 +148,7 @@ def _gathered(config: WrapConfig) -> list[UnitLayout]:
 
 def require_float(argument: str, kind: object) -> None:
     if kind is not None and not (isinstance(kind, torch.dtype) and kind.is_floating_point):
-        raise TypeError(
-            f"{argument}= gave {kind!r}. Pass a floating-point type such as torch.bfloat16 or 'bf16', or None."
-        )
+        raise TypeError(f"{argument}= gave {kind!r}. Pass a floating-point type such as torch.bfloat16, or None.")
 
 
 def _models_on_other_ranks(module: nn.Module, ranks: Collection[int] | None) -> list[Model]:

@@ -74,10 +74,8 @@ def _refuse_compiled_step(optimizer: Optimizer) -> None:
 def _refuse_second_partition(optimizer: Optimizer) -> None:
     """These give each parameter to one rank, which would then update only its own rows of it."""
     for module, name in ("torch.distributed.optim", "ZeroRedundancyOptimizer"), ("fairscale.optim", "OSS"):
-        is_stock = (
-            optional.is_subclass(type(optimizer), module, name) and getattr(optimizer, "optim", None) is not optimizer
-        )
-        if is_stock and _shards(optimizer):
+        wraps_another = getattr(optimizer, "optim", optimizer) is not optimizer  # Not so under `sharded run`.
+        if optional.is_subclass(type(optimizer), module, name) and wraps_another and _shards(optimizer):
             raise ShardedError(
                 f"{name} cannot step a sharded model, whose optimizer state is sharded already. Use the optimizer that "
                 "it wraps, as in torch.optim.AdamW(model.parameters())."

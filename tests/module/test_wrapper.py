@@ -31,7 +31,7 @@ def network():
         ({"device": "gpu"}, ValueError, "device='gpu' is not a device"),
         ({"device": "hpu"}, ValueError, "not available here"),
         ({"process_group": [0, 1]}, TypeError, "not a process group that this rank is in"),
-        ({"param_dtype": "bf16"}, TypeError, "param_dtype= gave 'bf16'"),
+        ({"param_dtype": "bf17"}, TypeError, "param_dtype= gave 'bf17'"),
         ({"reduce_dtype": torch.int32}, TypeError, "reduce_dtype= gave torch.int32"),
     ],
 )
