@@ -19,6 +19,7 @@ from sharded.functions import (
 )
 from sharded.module import ShardedModule, unwrap
 from sharded.recompute import recompute
+from sharded.reporting import Report, report
 from sharded.tensor import Shard
 
 __version__ = "0.3.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Job",
     "LoadError",
     "Loaded",
+    "Report",
     "SaveError",
     "SaveFuture",
     "Shard",
@@ -47,6 +49,7 @@ __all__ = [
     "offloaded",
     "optim",
     "recompute",
+    "report",
     "save",
     "stats",
     "summary",

@@ -8,6 +8,7 @@ from sharded.comm.launch import Job, init
 from sharded.comm.offload import CopyStream
 from sharded.comm.reduce import Reduce, ReduceItem
 from sharded.comm.service import Answer
+from sharded.comm.stopwatch import Stopwatch
 from sharded.comm.streams import HomeStream, record_on
 from sharded.comm.threads import in_thread
 from sharded.comm.transfer import Stages, Transfer, Wait, all_at_once, only
@@ -28,6 +29,7 @@ __all__ = [
     "Reduce",
     "ReduceItem",
     "Stages",
+    "Stopwatch",
     "Superseded",
     "Transfer",
     "Transport",

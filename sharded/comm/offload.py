@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.comm.transfer import Stages, Wait
+from sharded.comm.transfer import CopyWait, Stages, Wait
 
 
 class CopyStream:
@@ -34,13 +34,13 @@ class CopyStream:
         return torch.Stream(self._device)
 
     def upload(self, start: Callable[[], list[Wait]]) -> list[Wait]:
-        """Run `start`, which copies rows to the device and issues their gather. Returns its waits, and the copies'."""
+        """Run `start`, which copies rows to the device and issues their gather. Returns the waits for both."""
         self._up.wait_stream(torch.accelerator.current_stream(self._device))
         self._may_be_uploading = True
         with self._up:
             waits = start()
         copied = self._up.record_event()
-        return [*waits, lambda timeout: torch.accelerator.current_stream(self._device).wait_event(copied)]
+        return [CopyWait(lambda timeout: torch.accelerator.current_stream(self._device).wait_event(copied)), *waits]
 
     def download(self, tensors: list[Tensor]) -> Stages[list[Tensor]]:
         """Copy to pinned host memory. The host waits only when it comes back for the result."""
@@ -50,7 +50,7 @@ class CopyStream:
             for copy, tensor in zip(copies, tensors, strict=True):
                 copy.copy_(tensor, non_blocking=True)
         copied = self._down.record_event()
-        yield [lambda timeout: copied.synchronize()]
+        yield [CopyWait(lambda timeout: copied.synchronize())]
         return copies
 
     def synchronize(self) -> None:

@@ -48,6 +48,10 @@ class HomeStream:
         record_on(self.stream, inputs)
         return _switched(current, self.stream)
 
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """A context for any thread. A new one is on device 0, and a call from there would make a context on that."""
+        return _AT_HOME if self.stream is None else torch.accelerator.device_index(self._device_index)
+
     def is_busy(self) -> bool:
         """Whether work is waiting on the stream. Any thread may ask."""
         return self.stream is not None and not self.stream.query()
@@ -60,7 +64,7 @@ class HomeStream:
         if self.stream is None:
             return 0.0
         probe = self._probe
-        with torch.accelerator.device_index(self._device_index):
+        with self.on_device():
             if probe is None or probe[0].query():
                 self._probe = probe = self.stream.record_event(), time.monotonic()
         return time.monotonic() - probe[1]

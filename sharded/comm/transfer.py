@@ -15,12 +15,17 @@ from typing import Generic, TypeVar
 
 from torch.profiler import record_function
 
+from sharded.comm.stopwatch import Stopwatch
 from sharded.torch_internals import is_profiling
 
 R = TypeVar("R")
 Wait = Callable[[float], object]  # Waits for something that has been started, for at most so many seconds.
 # A transfer is written as a generator. It starts collectives, yields their waits, and goes on once those are over.
 Stages = Generator[Sequence[Wait], None, R]
+
+
+class CopyWait(functools.partial[object]):
+    """A wait for a copy between the host and the device. `sharded.report` counts those as offload."""
 
 
 class Transfer(Generic[R]):
@@ -32,7 +37,7 @@ class Transfer(Generic[R]):
     result: R
 
     def __init__(self, stages: Stages[R], verb: str = "transfer", names: str = "") -> None:
-        self._stages, self.done = stages, False
+        self._stages, self._verb, self._names, self.done = stages, verb, names, False
         self._waits: Sequence[Wait] = ()
         self._range = f"sharded.{verb}.wait({names})" if is_profiling() else None
         if self._range is None:
@@ -41,18 +46,22 @@ class Transfer(Generic[R]):
             with record_function(f"sharded.{verb}({names})"):
                 self.resume()
 
-    def advance(self, timeout: float, resume: bool = True) -> float:
+    def advance(self, timeout: float, resume: bool = True, stopwatch: Stopwatch | None = None) -> float:
         """Wait for this stage's collectives, and go on unless nobody wants the result. Returns the seconds waited."""
         if self._range is None:
-            return self._advance(timeout, resume)
+            return self._advance(timeout, resume, stopwatch)
         with record_function(self._range):
-            return self._advance(timeout, resume)
+            return self._advance(timeout, resume, stopwatch)
 
-    def _advance(self, timeout: float, resume: bool) -> float:
+    def _advance(self, timeout: float, resume: bool, stopwatch: Stopwatch | None) -> float:
         waits, self._waits, start = self._waits, (), time.monotonic()
         # Each wait is dropped when it is over. It may hold its collective's buffers, and the next stage needs the room.
         while waits:
-            waits[0](timeout)
+            if stopwatch is None:
+                waits[0](timeout)
+            else:
+                with stopwatch.waiting("offload" if isinstance(waits[0], CopyWait) else self._verb, self._names):
+                    waits[0](timeout)
             waits = waits[1:]
         waited = time.monotonic() - start
         if resume:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import marshal
+import socket
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.profiler import record_function
 
 from sharded.comm import Answer, HomeStream, PeerFailure, PeerTimeout, Stages, Transfer, World, record_on
 from sharded.coordinator.alone import Absences, Copies, Giver, Reader
@@ -19,6 +22,7 @@ from sharded.coordinator.meetings import Meetings, Withdrawn
 from sharded.coordinator.monitor import Monitor
 from sharded.coordinator.participant import Participant
 from sharded.coordinator.rescue import Rescue
+from sharded.coordinator.step_log import StepLog
 from sharded.errors import DesyncError, ShardedError
 from sharded.isolation import Isolated
 from sharded.schedule import (
@@ -44,6 +48,7 @@ from sharded.schedule import (
     name_ranks,
     ranks_in,
 )
+from sharded.torch_internals import is_profiling
 
 DEFAULT_TIMEOUT = 540.0  # Less than NCCL's own, so that the library's error comes first.
 _PART_OF_A_READ = ("fetch", "announce", "attend", *OPTIONAL)
@@ -66,6 +71,7 @@ class Coordinator:
         self.giver = Giver(world, self.copies, weakref.ref(self))
         self.reader = Reader(world, self.monitor, self.door, self.giver)
         self.in_flight = InFlight(self._advance_at_home)
+        self.step_log = StepLog(self.home, self.models)
         self.wrapped = 0  # Models so far.
         self.optimizers = Counter[str]()  # Those so far, by their class and their parameters.
         self.timeout = DEFAULT_TIMEOUT  # Of the model that was last used.
@@ -155,7 +161,7 @@ class Coordinator:
 
     def _add_reduce(self, stages: Stages[None]) -> None:
         with self.home.entered():
-            transfer = Transfer(stages)
+            transfer = Transfer(stages, "reduce")
         if not transfer.done:
             self.in_flight.add_reduce(transfer)
 
@@ -296,16 +302,18 @@ class Coordinator:
         if self.world.alone:
             return operator([value] * self.size)
         self.meetings += 1
-        result: R = self._guarded(self._meetings.combine, value, operator, self.timeout_override or self.timeout)
+        with self._waiting_for_ranks():
+            result: R = self._guarded(self._meetings.combine, value, operator, self.timeout_override or self.timeout)
         return result
 
-    def run(self, stages: Stages[R]) -> R:
+    def run(self, stages: Stages[R], verb: str = "transfer", names: str = "") -> R:
         """Carry a transfer through, outside any plan. All its ranks must have come to this call."""
-        result: R = self._guarded(self._run, stages, may_nest=True)  # The plan's broadcast of buffers comes here.
+        # It may nest, since the plan's broadcast of buffers comes here.
+        result: R = self._guarded(self._run, stages, verb, names, may_nest=True)
         return result
 
-    def _run(self, stages: Stages[R]) -> R:
-        transfer: Transfer[R] = Transfer(stages)
+    def _run(self, stages: Stages[R], verb: str, names: str) -> R:
+        transfer: Transfer[R] = Transfer(stages, verb, names)
         while not transfer.done:
             self._advance(transfer, True)
         return transfer.result
@@ -379,7 +387,7 @@ class Coordinator:
             self._all_want_exchange = True
 
     def _advance(self, transfer: Transfer[Any], resume: bool) -> None:
-        self.wait_seconds += transfer.advance(self.timeout_override or self.timeout, resume)
+        self.wait_seconds += transfer.advance(self.timeout_override or self.timeout, resume, self.step_log.stopwatch)
 
     def _advance_at_home(self, transfer: Transfer[Any], resume: bool) -> None:
         with self.home.entered():
@@ -400,9 +408,22 @@ class Coordinator:
             statements += self.copies.statements(before_write=request.verb in _WRITES)
             report = report | dict.fromkeys(statements, self.schedule.own_bit)
         try:
-            return self._meetings.meet(report, timeout, idle)
+            if self.step_log.stopwatch is None and not is_profiling():
+                return self._meetings.meet(report, timeout, idle)
+            with self._waiting_for_ranks():
+                return self._meetings.meet(report, timeout, idle)
         finally:
             self.wait_seconds += time.monotonic() - start
+
+    @contextlib.contextmanager
+    def _waiting_for_ranks(self) -> Iterator[None]:
+        """Shows the wait in torch's profiler and in `sharded.report`, if they are on."""
+        with contextlib.ExitStack() as stack:
+            if is_profiling():
+                stack.enter_context(record_function("sharded.wait_for_ranks"))
+            if self.step_log.stopwatch is not None and not self.world.alone:
+                stack.enter_context(self.step_log.stopwatch.waiting("ranks"))
+            yield
 
     def answer(self, topic: str, *arguments: Any) -> Answer:
         """On the service thread: the few things that another rank may ask."""
@@ -410,6 +431,8 @@ class Coordinator:
             return tuple(self.monitor.status()), ()
         if topic == "stay away":
             return self._meetings.stay_away(*arguments), ()
+        if topic == "steps":
+            return (socket.gethostname(), self.step_log.answer(*arguments)), ()
         return self.giver.answer(topic, *arguments)
 
     def _own_report(self, request: Request | None) -> Report:

@@ -24,6 +24,9 @@ class InFlight:
     def __len__(self) -> int:
         return len(self._gathers) + len(self._reduces)
 
+    def gathered_bytes(self) -> int:
+        return sum(key.entry.size for key in list(self._gathers))
+
     def add_gather(self, batch: Batch, transfer: Gathering) -> None:
         for key in batch:
             self._gathers[key] = transfer

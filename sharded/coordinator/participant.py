@@ -15,6 +15,7 @@ Statement = tuple[object, ...]  # One entry of a report. Its first element is it
 
 class Participant(Protocol):
     id: int  # The same on all ranks.
+    unique_name: str  # Likewise, and it stays when the model is given new parameters.
 
     @property
     def steps(self) -> int:
@@ -59,6 +60,9 @@ class Participant(Protocol):
 
     def is_in_use(self) -> bool:
         """Whether any thread is in a forward or a backward of the models on this process group."""
+
+    def measure(self) -> tuple[int, dict[str, int]]:
+        """The number of its last step, and its counts and bytes for `sharded.report`. Any thread may ask."""
 
     def fits(self, entry: Entry) -> bool:
         """Whether an entry of a stored plan is one of this model's."""

@@ -11,7 +11,9 @@ edits                a forward that writes to its weights
 activations          what a forward saves, under a budget
 wholes               the owner of gathered weights
 gradients            the owner of gradients that are not yet in `.grad`
+progress             steps and tokens, for `sharded.report`
 state                all of the above, for one model
+memory               what a rank's memory holds, by kind
 compiled             what compiled blocks save
 node, saved          the hooks in the autograd graph
 binding              from gathered tensors to a module's attributes

@@ -182,6 +182,8 @@ def _begin_call(model: Model, module: nn.Module, table: Table, arguments: tuple[
     moved, is_outermost = None, not model.forward.calls or not table.name
     if is_outermost and not model.forward.backward.in_progress():
         follow_changes(model, must_shard=torch.is_grad_enabled())
+        if model.coordinator.step_log.stopwatch is not None and torch.is_grad_enabled():
+            model.progress.count_tokens(arguments[0], arguments[1] or {})
         if model.placement.device_type != "cpu" and model.options.cast_inputs and arguments[1] is not None:
             moved = inputs.moved_to(model.placement.device, arguments, model.options.offload)
     model.forward.enter(model, module, table.name, () if table.has_experts else table.units)

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from sharded import torch_internals
+from sharded.comm.stopwatch import BETWEEN, MODEL
 from sharded.coordinator import Coordinator, collectives
 from sharded.errors import ShardedError
 from sharded.isolation import Isolated
@@ -98,6 +99,8 @@ class Backward:
         end = _EndCallback(self)
         self._end, self._opened = weakref.ref(end), False
         torch_internals.after_backward(end)
+        if (stopwatch := self._coordinator.step_log.stopwatch) is not None:
+            stopwatch.begin(MODEL)
         gathers: list[Gathered] = []
         for record in list(self.records):
             record.nodes = [reference for reference in record.nodes if reference() is not None]
@@ -134,6 +137,8 @@ class Backward:
         if not self._calls:
             for model in list(self.models.values()):
                 model.wholes.empty_window()
+        if not self._calls and (stopwatch := self._coordinator.step_log.stopwatch) is not None:
+            stopwatch.begin(BETWEEN)
         if self._asked is not None:
             return
         if failed and reducing is not None and not self._opened:

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharded.comm.stopwatch import BETWEEN, MODEL
 from sharded.coordinator import Coordinator
 from sharded.errors import ShardedError
-from sharded.runtime import buffers, node, saved
+from sharded.runtime import buffers, memory, node, saved
 from sharded.runtime.activations import Activations
 from sharded.runtime.backward import Backward
 from sharded.runtime.binding import new_binding
@@ -187,6 +188,8 @@ class Forward:
         differentiable = torch.is_grad_enabled()
         if self._door.is_open():
             self._coordinator.home.move_to_current(model.placement.device)
+        if (stopwatch := self._coordinator.step_log.stopwatch) is not None:
+            stopwatch.begin(MODEL)
         verb = "forward" if differentiable and module.training else "evaluate"
         entry, record = buffers.entry_if_due(model, name, differentiable), ForwardRecord(model.id, name)
         self._outermost = Outermost(model, verb, (name, differentiable, entry is not None), differentiable, record)
@@ -206,6 +209,10 @@ class Forward:
         finally:
             if self._coordinator.schedule.open is not None:
                 self._coordinator.close()
+        if (stopwatch := self._coordinator.step_log.stopwatch) is not None:
+            stopwatch.begin(BETWEEN)
+            if outermost.differentiable:
+                memory.note_if_fullest(outermost.model)
 
     # Getting weights
 

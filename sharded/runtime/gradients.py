@@ -101,6 +101,11 @@ class Gradients:
         if earlier._unaveraged:
             self._unaveraged = (1 << len(self._ignored)) - 1
 
+    def held(self) -> list[Tensor | None]:
+        """The open backward's gradients that are not in `.grad` yet, other than those in flight."""
+        wholes = [whole for grads in list(self._waiting.values()) for whole in grads.values()]
+        return [*wholes, *(() if self._reduced is None else self._reduced.rows.values())]
+
     def hooked(self) -> int:
         """The parameters that have hooks on this rank, as bits."""
         return sum(1 << index for index, param in enumerate(self._params) if param.gradient_hooks != _NO_HOOKS)

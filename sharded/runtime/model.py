@@ -18,11 +18,12 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.comm import Transfer
+from sharded.comm.stopwatch import BETWEEN, OPTIMIZER
 from sharded.comm.world import hash_of
 from sharded.coordinator.participant import Statement
 from sharded.errors import ShardedError
 from sharded.layout import outermost_units
-from sharded.runtime import buffers, patches
+from sharded.runtime import buffers, memory, patches
 from sharded.runtime.forward import Forward
 from sharded.runtime.state import Blueprint, ModelState
 from sharded.runtime.unit import BoundBatch, Unit
@@ -164,6 +165,12 @@ class Model(ModelState):
     def saved_tensor_hooks(self) -> contextlib.AbstractContextManager[None]:
         return self.forward.saved_tensor_hooks(self)
 
+    def before_step(self) -> None:
+        self.progress.begin_step()
+        if (stopwatch := self.coordinator.step_log.stopwatch) is not None:
+            stopwatch.begin(OPTIMIZER)
+        self.before_write(())
+
     def before_write(self, indices: Sequence[int]) -> None:
         self._wait_for_uploads()
         with self.coordinator.door.lock:
@@ -174,6 +181,11 @@ class Model(ModelState):
     def after_write(self, is_end_of_step: bool = False) -> None:
         if not self.coordinator.door.is_stepping:
             self.aliases.refresh(have_met=is_end_of_step)
+        if is_end_of_step:
+            if (stopwatch := self.coordinator.step_log.stopwatch) is not None:
+                stopwatch.begin(BETWEEN)
+            if self.progress.end_step():
+                self.coordinator.step_log.record(self)
 
     def after_conversion(self, index: int) -> None:
         self.aliases.forget_memory_of(self.params[index])
@@ -260,6 +272,7 @@ class Model(ModelState):
         return [whole.to(self.placement.device, dtype) for whole, dtype in zip(wholes, types, strict=True)]
 
     def begin_backward(self, merged: Report, capturing: bool) -> None:
+        self.progress.has_new_gradients = True
         self.gradients.begin(merged, capturing)
 
     def finish_backward(self) -> Report:
@@ -284,6 +297,14 @@ class Model(ModelState):
     def start_over(self) -> None:
         self.versions.start_over()
         self._wait_for_uploads()  # The buffers of a gather that was given up may be used again.
+
+    def measure(self) -> tuple[int, dict[str, int]]:
+        slow_paths = {
+            "lone_reads": self.coordinator.reader.reads,
+            "operator_gathers": sum(list(self.placement.operator_gathers.values())),
+            "plan_misses": self.coordinator.schedule.misses,
+        }
+        return self.progress.ended, slow_paths | self.progress.counts | memory.usage(self.placement.device)
 
     def fits(self, entry: Entry) -> bool:
         if entry.op in (*EXCHANGES, ADVANCE_REDUCES):

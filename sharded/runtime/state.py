@@ -15,6 +15,7 @@ from sharded.layout import UnitLayout
 from sharded.runtime.aliases import Aliases
 from sharded.runtime.gradients import Gradients, Syncing
 from sharded.runtime.options import Options
+from sharded.runtime.progress import Progress
 from sharded.runtime.tree import Tree
 from sharded.runtime.unit import Unit, requires_grad
 from sharded.runtime.wholes import ForwardRecord, Wholes
@@ -39,7 +40,7 @@ class ModelState:
 
     def __init__(self, placement: Placement, options: Options) -> None:
         self.placement, self.coordinator, self.options = placement, placement.coordinator, options
-        self.aliases, self.syncing = Aliases(), Syncing()
+        self.aliases, self.syncing, self.progress = Aliases(), Syncing(), Progress()
         self.buffers_due = False  # Whether the next call takes rank zero's buffers, even without autograd.
         self.warned: set[str] = set()  # Of what, so that each warning comes once.
         self.offloaded = False  # Inside `sharded.offloaded`.

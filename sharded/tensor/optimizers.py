@@ -33,6 +33,11 @@ def note_replaced(param: Tensor, name: str) -> None:
     vars(param)[_REPLACED] = name
 
 
+def stepped() -> list[Optimizer]:
+    """The optimizers that have begun a step while there were shards."""
+    return list(_SHARD_COUNTS)
+
+
 def before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Returns the step's arguments, of which the first is the optimizer."""
     params = _parameters(optimizer.param_groups)

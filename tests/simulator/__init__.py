@@ -25,6 +25,7 @@ __all__ = [
     "Seen",
     "begin_test",
     "install",
+    "memory_limit",
     "patience",
     "pinned_bytes",
     "selected_devices",
@@ -64,6 +65,16 @@ def unwaited_collectives() -> list[str]:
 def pinned_bytes() -> int:
     """The pinned memory in use, with each block rounded up to a power of two as on CUDA."""
     return extension().pinned_bytes()
+
+
+@contextlib.contextmanager
+def memory_limit(total: int, outside: int = 0) -> Iterator[None]:
+    """Inside the block a device has `total` bytes, of which `outside` are taken by something other than torch."""
+    extension().set_capacity(total, outside)
+    try:
+        yield
+    finally:
+        extension().set_capacity(extension().FULL_CAPACITY, 0)
 
 
 def without_peer_access() -> contextlib.AbstractContextManager:

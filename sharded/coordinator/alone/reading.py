@@ -30,6 +30,7 @@ class Reader:
     def __init__(self, world: World, monitor: Monitor, door: Door, giver: Giver) -> None:
         self._world, self._monitor, self._door, self._giver = world, monitor, door, giver
         self._has_warned = False
+        self.reads = 0  # Of wholes, so far.
 
     def read(self, describe: Callable[[], Sequence[Fetched]], timeout: float, all_parts: bool = True) -> list[Tensor]:
         """Wholes in host memory. Without `all_parts`, this rank's tensor-parallel part of each.
@@ -131,6 +132,7 @@ class Reader:
             self._ask(rank, [name for name, _ in pairs], [rows.view(-1) for rows in arrived], timeout)
             for (_, view), rows in zip(pairs, arrived, strict=True):
                 view.copy_(rows)
+        self.reads += len(wanted)
         self._warn_once(wanted[0].name.label)
         return [one.layout.cut.as_whole(whole) for one, whole in zip(wanted, wholes, strict=True)]
 

@@ -119,7 +119,8 @@ class Route:
         if type(rows) is not FakeTensor:
             into, sent = as_bytes(arrived), as_bytes(rows)
             bytes_from, bytes_to = [count * each for count in from_each], [count * each for count in to_each]
-            placement.coordinator.run(_all_to_all(placement.transport(), into, sent, bytes_from, bytes_to))
+            stages = _all_to_all(placement.transport(), into, sent, bytes_from, bytes_to)
+            placement.coordinator.run(stages, "exchange", self._unit.name)
         return arrived
 
 

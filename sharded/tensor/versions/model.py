@@ -101,6 +101,9 @@ class Owner(Protocol):
     def differentiate(self, inputs: Sequence[Tensor], run: Callable[[], Any]) -> list[Tensor | None]:
         """`run` is `torch.autograd.grad`. Returns the averaged gradients."""
 
+    def before_step(self) -> None:
+        """An optimizer is about to change any of the weights."""
+
     def before_write(self, indices: Sequence[int]) -> None:
         """These weights are about to change."""
 
@@ -337,6 +340,10 @@ class Versions(Holder):
             self._gradient_digest += its.digest
         if its.owner is None:
             its.gradient_of, its.index, its.copy = state.owner, state.index, None
+
+    def dropped_gradients(self) -> list[Any]:
+        """Those that the user has set to None, and that still hold memory until the ranks next meet."""
+        return list(self._dropped.values())
 
     def move_on(self) -> None:
         self._dropped = {}

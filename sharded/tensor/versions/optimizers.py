@@ -87,7 +87,7 @@ def begin_step(optimizer: Optimizer, models: Sequence[Owner]) -> None:
     """The ranks have met for it."""
     for model in models:
         model.versions.begin_step()
-        model.before_write(())
+        model.before_step()
     note_state(optimizer, is_stepping=True)
 
 

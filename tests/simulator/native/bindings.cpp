@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "capacity.h"
 #include "copies.h"
 #include "device.h"
 #include "findings.h"
@@ -67,6 +68,8 @@ PYBIND11_MODULE(_simulator, module) {
   register_operators();
   bind_nccl(module);
   module.attr("DEVICES") = DEVICES;
+  module.attr("FULL_CAPACITY") = FULL_CAPACITY;
+  module.def("set_capacity", set_capacity);
   module.def("listen", listen);
   module.def("settle", settle, WithoutGil());
   module.def("exchange_patience", exchange_patience);

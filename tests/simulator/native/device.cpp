@@ -22,9 +22,11 @@ thread_local int device_now = 0;
 thread_local c10::StreamId stream_now[DEVICES] = {};  // To torch, each device's default stream has the id 0.
 std::atomic<bool> is_selected[DEVICES];
 
+using Time = std::chrono::steady_clock;
+
 struct Event {
   Clock clock;
-  std::chrono::steady_clock::time_point recorded;
+  std::shared_ptr<Time::time_point> reached;  // When its stream came to it. Only an event with timing has this.
 };
 
 Stream make_stream(Device device, c10::StreamId id) {
@@ -73,10 +75,18 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     record_stream(memory, number_of(stream));
   }
 
-  void record(void** event, const Stream& stream, DeviceIndex device, c10::EventFlag) const override {
+  void record(void** event, const Stream& stream, DeviceIndex device, c10::EventFlag flag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "Event device does not match recording stream's device");
     if (!*event) *event = new Event;
-    *(Event*)*event = {clock_of(number_of(stream)), std::chrono::steady_clock::now()};
+    std::shared_ptr<Time::time_point> reached;
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) {  // Which is what `enable_timing` comes to.
+      reached = std::make_shared<Time::time_point>();
+      submit(number_of(stream), [reached](Tick) {
+        *reached = Time::now();
+        return true;
+      });
+    }
+    *(Event*)*event = {clock_of(number_of(stream)), reached};
   }
 
   void block(void* event, const Stream& stream) const override {
@@ -95,7 +105,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(((Event*)end)->recorded - ((Event*)start)->recorded).count();
+    const Event &first = *(Event*)start, &last = *(Event*)end;
+    TORCH_CHECK(first.reached && last.reached, "Both events must be created with argument 'enable_timing=True'.");
+    TORCH_CHECK(has_run(first.clock) && has_run(last.clock), "Both events must be completed before calculating elapsed time.");
+    return std::chrono::duration<double, std::milli>(*last.reached - *first.reached).count();
   }
 
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete (Event*)event; }

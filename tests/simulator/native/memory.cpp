@@ -5,12 +5,14 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
 
+#include "capacity.h"
 #include "device.h"
 #include "findings.h"
 
@@ -22,7 +24,8 @@ using Bytes = std::shared_ptr<char>;
 using Stats = c10::CachingDeviceAllocator::DeviceStats;
 
 constexpr uintptr_t DEVICE_BIT = 1ull << 55;  // In a device's addresses, so that the host crashes on them.
-constexpr size_t ALIGNMENT = 512, CAPACITY = 80ull << 30;
+constexpr size_t ALIGNMENT = 512;
+std::atomic<size_t> capacity = FULL_CAPACITY, taken_outside = 0;
 
 struct Access {
   Tick tick;
@@ -95,7 +98,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     int device = current_device(), stream = current_stream(device);
     if (!size) return {nullptr, c10::Device(SIM, device)};
     size = (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    Bytes bytes(size <= CAPACITY ? (char*)aligned_alloc(ALIGNMENT, size) : nullptr, free);
+    Bytes bytes(size <= getMemoryInfo(device).first ? (char*)aligned_alloc(ALIGNMENT, size) : nullptr, free);
     TORCH_CHECK_WITH(OutOfMemoryError, bytes, "The simulated device is out of memory for ", size, " bytes");
     memset(bytes.get(), 0xff, size);  // NaN in every floating type, for whoever reads before writing.
     mark_selected(device);
@@ -136,7 +139,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    return {CAPACITY - getDeviceStats(device).allocated_bytes[0].current, CAPACITY};
+    std::lock_guard lock(mutex);
+    size_t taken = taken_outside + stats[device].allocated_bytes[0].current, total = capacity;
+    return {total - std::min(taken, total), total};
   }
 };
 
@@ -186,6 +191,11 @@ void check_access(const Tensor& tensor, Access access, const Clock& clock, const
 }
 
 }  // namespace
+
+void set_capacity(size_t total, size_t outside) {
+  capacity = total;
+  taken_outside = outside;
+}
 
 c10::Allocator* device_allocator() {
   static auto* allocator = new DeviceAllocator;
