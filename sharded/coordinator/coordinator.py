@@ -29,6 +29,7 @@ from sharded.schedule import (
     ADVANCE_REDUCES,
     BACKWARDS,
     COMPARISON,
+    END_OF_EXCHANGE,
     EXCHANGES,
     NON_RANK_TOPICS,
     OPTIONAL,
@@ -364,6 +365,8 @@ class Coordinator:
         entry = batch[0].entry
         if entry.op in EXCHANGES:
             return self._meet_for_exchange(batch[0])
+        if entry.op == END_OF_EXCHANGE:
+            return None
         if entry.op == ADVANCE_REDUCES:
             return self.in_flight.advance_reduces()
         if entry.op in REDUCES:

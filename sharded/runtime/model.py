@@ -28,7 +28,18 @@ from sharded.runtime.forward import Forward
 from sharded.runtime.state import Blueprint, ModelState
 from sharded.runtime.unit import BoundBatch, Unit
 from sharded.runtime.wholes import ForwardRecord
-from sharded.schedule import ADVANCE_REDUCES, BACKWARDS, EXCHANGES, GATHERS, REDUCES, Batch, Entry, Report, Request
+from sharded.schedule import (
+    ADVANCE_REDUCES,
+    BACKWARDS,
+    END_OF_EXCHANGE,
+    EXCHANGES,
+    GATHERS,
+    REDUCES,
+    Batch,
+    Entry,
+    Report,
+    Request,
+)
 from sharded.tensor import Placement, Shard, Spec, Versions, pickling, shard_parameter
 from sharded.tensor.adopting import FormerMemory, Geometry
 from sharded.tensor.extensions import cut_for
@@ -307,7 +318,7 @@ class Model(ModelState):
         return self.progress.ended, slow_paths | self.progress.counts | memory.usage(self.placement.device)
 
     def fits(self, entry: Entry) -> bool:
-        if entry.op in (*EXCHANGES, ADVANCE_REDUCES):
+        if entry.op in (*EXCHANGES, END_OF_EXCHANGE, ADVANCE_REDUCES):
             return 0 <= entry.unit < len(self.units)
         if entry.op not in GATHERS + REDUCES or not 0 <= entry.unit < len(self.units):
             return entry.op == "buffers"

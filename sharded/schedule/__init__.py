@@ -5,7 +5,18 @@ that only others need: it joins a gather and drops the result, or joins a reduce
 """
 
 from sharded.schedule.machine import Drop, Effect, LeftPlan, Meet, Schedule, Start, Steps
-from sharded.schedule.plans import ADVANCE_REDUCES, EXCHANGES, GATHERS, REDUCES, Batch, Entry, Key, Plan, batch_limit
+from sharded.schedule.plans import (
+    ADVANCE_REDUCES,
+    END_OF_EXCHANGE,
+    EXCHANGES,
+    GATHERS,
+    REDUCES,
+    Batch,
+    Entry,
+    Key,
+    Plan,
+    batch_limit,
+)
 from sharded.schedule.reports import NON_RANK_TOPICS, Report, merge, name_ranks, partners, ranks_in
 from sharded.schedule.requests import (
     ARRIVAL,
@@ -26,6 +37,7 @@ __all__ = [
     "ARRIVAL",
     "BACKWARDS",
     "COMPARISON",
+    "END_OF_EXCHANGE",
     "EXCHANGES",
     "GATHERS",
     "GRADIENT_READ",

@@ -19,6 +19,8 @@ REDUCES = ("reduce", "narrow reduce")
 EXCHANGES = ("tokens", "token gradients")
 # The reduces in flight move on by a stage, as they do before another starts, and so let go of their whole gradients.
 ADVANCE_REDUCES = "advance reduces"
+# Moves nothing. It marks where a backward's exchange has issued its last collective, so that a reduce may follow.
+END_OF_EXCHANGE = "end of exchange"
 
 
 class Entry(NamedTuple):
@@ -26,7 +28,8 @@ class Entry(NamedTuple):
 
     `op` is "gather" (in the compute type), "fetch" (in the shards' own type), "reduce" (of gradients in the type of
     their sum), "narrow reduce" (of gradients that are still in a narrower compute type), "buffers",
-    `ADVANCE_REDUCES`, or one of `EXCHANGES`. For those, `mask` and `size` are whatever must be the same on all ranks.
+    `ADVANCE_REDUCES`, `END_OF_EXCHANGE`, or one of `EXCHANGES`. For those, `mask` and `size` are whatever must be the
+    same on all ranks.
     """
 
     op: str
@@ -56,9 +59,10 @@ Batch = tuple[Key, ...]  # Keys of one model and one `op` that travel as one tra
 class Plan:
     """Keys in the order in which they are needed, and the `batches` in which they are issued.
 
-    A rank that has come to `keys[i]` has issued `batches[:batches_due[i]]`. That includes the next batch of gathers
-    (the prefetch), and leaves out a batch of reduces whose last key is still ahead. All of it follows from the keys, so
-    the order of collectives is the same on all ranks however they move through the plan.
+    A rank that has come to `keys[i]` has issued `batches[:batches_due[i]]`. That includes the next batches of gathers
+    (the prefetch). It leaves out a batch of reduces whose last key is still ahead, or that waits for the end of an
+    exchange. All of it follows from the keys, so the order of collectives is the same on all ranks however they move
+    through the plan.
     """
 
     def __init__(self, keys: Sequence[Key] = (), idle: Sequence[int] = ()) -> None:
@@ -75,14 +79,12 @@ class Plan:
         gathers = _batched([key for key in self.keys if key.entry.op in GATHERS])
         reduces = {batch[-1]: batch for batch in _batched([key for key in self.keys if key.entry.op in REDUCES])}
         batch_of = {key: number for number, batch in enumerate(gathers) for key in batch}
-        issued = 0
+        gathers_due, issued = _gathers_due(gathers), 0
+        put_off: list[Batch] = []
 
         def prefetch_for(key: Key) -> None:
             nonlocal issued
-            current = batch_of[key]
-            ahead = gathers[current + 1 : current + 2]
-            # A unit's next gather waits until this use is over, since a forward may edit its weights.
-            end = current + (2 if ahead and not _units(ahead[0]) & _units(gathers[current]) else 1)
+            end = gathers_due[batch_of[key]]
             self.batches += gathers[issued:end]
             issued = max(issued, end)
 
@@ -98,10 +100,26 @@ class Plan:
                 following = self.keys[index + 1 : index + 2]
                 if following and following[0] in batch_of:
                     prefetch_for(following[0])
-                self.batches.append(reduces[key])
+                if self._is_followed_by_exchange(index):
+                    # Compute waits for an exchange too, so that goes first as well. The reduce before this one still
+                    # ends here, or the whole gradients of both would be held throughout the exchange.
+                    put_off.append(reduces[key])
+                    self.batches.append((Key(key.entry._replace(op=ADVANCE_REDUCES), key.nth),))
+                else:
+                    self.batches.append(reduces[key])
+            elif key.entry.op == END_OF_EXCHANGE:
+                self.batches += put_off
+                put_off.clear()
             elif key.entry.op not in REDUCES:
                 self.batches.append((key,))
             self.batches_due.append(len(self.batches))
+
+    def _is_followed_by_exchange(self, index: int) -> bool:
+        """Whether an exchange of gradients ends before the next unit is reduced."""
+        for later in range(index + 1, self.length):
+            if (op := self.keys[later].entry.op) in (END_OF_EXCHANGE, *REDUCES):
+                return op == END_OF_EXCHANGE
+        return False
 
     def updated(self, used: int, misses: Sequence[tuple[Key, Key | None]], backward: bool) -> Plan:
         """The next pass's plan, given the keys that any rank used (as bits) and each miss with its predecessor."""
@@ -118,7 +136,7 @@ class Plan:
             idle[key] = 0
         # Experts are gathered only if some rank is absent. In the plan, that would be served in all later passes too.
         experts = _units([key for key in keys if key.entry.op in EXCHANGES])
-        keys = [key for key in keys if key.entry.op in EXCHANGES or key.entry[1:3] not in experts]
+        keys = [key for key in keys if key.entry.op in (*EXCHANGES, END_OF_EXCHANGE) or key.entry[1:3] not in experts]
         keys = [key for key in keys if idle[key] < EXPIRY][:MAX_ENTRIES]
         return Plan(keys, [idle[key] for key in keys])
 
@@ -149,6 +167,30 @@ def _model_order(key: Key, backward: bool) -> tuple[int, int, bool]:
 
 def _units(batch: Sequence[Key]) -> set[tuple[int, int]]:
     return {(key.entry.model, key.entry.unit) for key in batch}
+
+
+def _gathers_due(gathers: list[Batch]) -> list[int]:
+    """For each batch of gathers, how many have been issued once a rank needs it.
+
+    Computing with a unit and gathering it both take time in proportion to its bytes. So a batch starts while as many
+    bytes as it has are still to be computed with: a block one block ahead, and a large head several. The batch in use
+    and the prefetched ones never take more than twice the largest, and one batch of small units.
+    """
+    sizes = [sum(key.entry.size for key in batch) for batch in gathers]
+    room = 2 * max(sizes, default=0) + batch_limit(sum(sizes))
+    due = list(range(1, len(gathers) + 1))
+    for number, size in enumerate(sizes):
+        bytes_before, units = 0, _units(gathers[number])
+        for earlier in reversed(range(number)):
+            bytes_before += sizes[earlier]
+            # A unit's next gather waits until this use is over, since a forward may edit its weights.
+            if bytes_before + size > room or units & _units(gathers[earlier]):
+                break
+            due[earlier] = number + 1
+            units |= _units(gathers[earlier])
+            if bytes_before >= size:
+                break
+    return due
 
 
 def batch_limit(total: int) -> float:

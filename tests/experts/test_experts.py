@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import sharded
+from sharded.comm import Transfer
+from sharded.comm.transports import Transport
 from tests.experts.models import WIDTH, Experts, Mixture
 from tests.support.memory import LiveBytes
 
@@ -48,6 +51,42 @@ def test_any_number_of_experts_and_choices_on_uneven_tokens(ranks, count, top, w
         assert_they_stayed(ctx, model)
 
     ranks.assert_same_as_plain(loop, experts=[Experts], worlds=[world])
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"stage": 2}, {"static": True}])
+def test_reduces_overlap_compute_and_no_exchange_queues_behind_one(ranks, options):
+    def program():
+        model, reduces = sharded.ShardedModule(Mixture(), experts=[Experts], **options), []
+        behind_exchanges, beside_compute = [], []
+        start, all_to_all = Transfer.__init__, Transport.all_to_all
+
+        def running():
+            return sum(not transfer.done for transfer in reduces)
+
+        def note_transfer(transfer, stages, verb="", names=""):
+            start(transfer, stages, verb, names)
+            if verb == "reduce":
+                reduces.append(transfer)
+
+        def note_exchange(*arguments):
+            behind_exchanges.append(running())
+            return all_to_all(*arguments)
+
+        def watch_backward(router, args, scores):
+            if scores.requires_grad:
+                scores.register_hook(lambda grad: beside_compute.append(running()))
+
+        for block in model.blocks:
+            block.router.register_forward_hook(watch_backward)
+        model(torch.randn(8, WIDTH)).backward()
+        beside_compute.clear()
+        with mock.patch.object(Transfer, "__init__", note_transfer):
+            with mock.patch.object(Transport, "all_to_all", note_exchange):
+                model(torch.randn(8, WIDTH)).backward()
+        return set(behind_exchanges), beside_compute
+
+    # The last block's backward has no reduce before it.
+    assert ranks.run(program) == [({0}, [0, 1, 1])] * 2
 
 
 def test_experts_and_ranks_without_tokens(ranks):

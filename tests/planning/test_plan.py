@@ -24,6 +24,10 @@ def frozen():
     return stack().requires_grad_(False)
 
 
+def large_head():
+    return nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(5)), nn.Linear(16, 48, bias=False))
+
+
 class Branching(nn.Linear):
     def __init__(self):
         super().__init__(16, 16)
@@ -61,6 +65,13 @@ def test_the_plan_is_within_a_twentieth_of_a_real_run_and_moves_the_same_bytes(r
     real, plan = ranks.run(measure, torch.device("cpu"), folder, name)[0], forecast(folder, name, planned)
     assert plan["peak"] == pytest.approx(real["peak"], rel=0.05)
     assert plan["moved"] == real["moved"]
+
+
+def test_a_large_head_is_counted_with_the_blocks_that_hide_its_gather(capsys):
+    _, out, _ = run(capsys, f"{HERE}:large_head --input 16 -w 8 --json")
+    block = 4 * 16 * 16
+    # Three blocks and the head. Each is gathered into a bucket, and the running one has been copied out of it.
+    assert 6 * block <= json.loads(out)["device"]["most"]["gathered"] <= 7 * block
 
 
 @pytest.mark.filterwarnings("error:.*gathers whole tensors")

@@ -40,7 +40,7 @@ from sharded.runtime.experts.convention import Compute
 from sharded.runtime.experts.routing import Route
 from sharded.runtime.model import Model
 from sharded.runtime.unit import Unit
-from sharded.schedule import Entry
+from sharded.schedule import END_OF_EXCHANGE, Entry
 
 # The handle is an empty tensor that autograd saves. Its storage carries the `Trace`, which so survives `detach`.
 _TRACE = "sharded_trace"
@@ -372,9 +372,10 @@ def _exchange_gradients(
             tokens_grad = _bring_back_gradient(route, grads.pop(_TOKENS), tokens, tokens.shape[1]).sum(1)
         if needed[_WEIGHT]:
             weight_grad = _bring_back_gradient(route, grads.pop(_WEIGHT), weight, 1)[..., 0]
+        got = [at for at in positions if grads[_FIRST_STACK + at] is not None]
+        rows = {at: route.own_rows(at, grads.pop(_FIRST_STACK + at)) for at in positions}
+        layer.model.coordinator.need(Entry(END_OF_EXCHANGE, layer.model.id, unit.number, 0, 0))
         if positions:
-            got = [at for at in positions if grads[_FIRST_STACK + at] is not None]
-            rows = {at: route.own_rows(at, grads.pop(_FIRST_STACK + at)) for at in positions}
             layer.model.coordinator.add_reduce(layer.model.gradients.take_rows(unit, rows, got))
     return [tokens_grad, weight_grad, *factor_grads]
 
