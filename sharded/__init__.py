@@ -9,6 +9,7 @@ from sharded.functions import (
     Stats,
     Summary,
     all_reduce,
+    data_ranks,
     full,
     full_state_dict,
     gathered,
@@ -20,6 +21,7 @@ from sharded.functions import (
 from sharded.module import ShardedModule, unwrap
 from sharded.recompute import recompute
 from sharded.reporting import Report, report
+from sharded.runtime.long_context.heads import split_attention
 from sharded.tensor import Shard
 
 __version__ = "0.3.0"
@@ -38,6 +40,7 @@ __all__ = [
     "Stats",
     "Summary",
     "all_reduce",
+    "data_ranks",
     "export",
     "full",
     "full_state_dict",
@@ -51,6 +54,7 @@ __all__ = [
     "recompute",
     "report",
     "save",
+    "split_attention",
     "stats",
     "summary",
     "unwrap",

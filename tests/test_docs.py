@@ -304,6 +304,18 @@ def experts_get_the_plain_gradients_with_no_gather(run):
     torch.testing.assert_close(gradients(model), gradients(plain))
 
 
+@runs("long-context.md", "data_ranks")
+def a_group_shares_its_batches_and_gets_the_plain_gradients(run):
+    from tests.long_context.decoders import decoder
+
+    dataset, plain = torch.arange(18).view(2, 9), decoder()
+    model = run(module=decoder(), dataset=dataset).model
+    for row in dataset:
+        plain(row[None], labels=row[None]).loss.backward()
+    assert sharded.stats(model).bytes_exchanged > 0
+    torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-4, atol=1e-4)
+
+
 @runs("optimizers.md", "elementwise(AdamW8bit)")
 def eight_bit_state_is_sharded(run):
     model = sharded.ShardedModule(nn.Linear(64, 64, bias=False))

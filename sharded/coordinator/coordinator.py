@@ -83,8 +83,8 @@ class Coordinator:
         self._merged: Report = {}  # Of the last meeting.
         self._notes: Report = {}
         self.exchanges = 0  # The number begun so far, by which all ranks name the same one.
-        self._wanted_exchange: tuple[Key, int] | None = None  # The one that this rank waits for, and its subject.
-        self._all_want_exchange = False
+        self._wanted_exchange: tuple[Key, Any] | None = None  # The one that this rank waits for, and its subject.
+        self._at_exchange: Report = {}  # What the ranks have said there.
         self._static = False  # Whether the open pass was promised to be the same on all ranks.
 
     # Passes
@@ -149,12 +149,28 @@ class Coordinator:
 
         If so, all start its collectives at once, which puts them in the same place among the plan's.
         """
-        self._wanted_exchange, self._all_want_exchange = (self.schedule.key_for(entry), subject), False
+        return len(self._come_to_exchange(self.schedule.key_for(entry), subject)) == 1
+
+    def meet_at(self, entry: Entry, subject: Any, group: int) -> dict[Any, int]:
+        """Move up to an exchange among the ranks of `group`, and wait until each is there or is known not to come.
+
+        Returns all ranks that are there, by their subjects. Ranks are bits here.
+        """
+        key = self.schedule.key_for(entry)
+        while True:
+            merged = self._come_to_exchange(key, subject)
+            # A rank that only serves this meeting may be on its way to a gather outside the plan, and come after that.
+            if not group & merged.get(("exchange", None), 0) & ~merged.get(("not coming",), 0):
+                return {one[1]: ranks for one, ranks in merged.items() if one[0] == "exchange" and one[1] is not None}
+            self.schedule.take_back(key)
+
+    def _come_to_exchange(self, key: Key, subject: Any) -> Report:
+        self._wanted_exchange, self._at_exchange = (key, subject), {}
         try:
-            self.need(entry)
+            self.need(key.entry)
         finally:
             self._wanted_exchange = None
-        return self._all_want_exchange
+        return self._at_exchange
 
     def add_reduce(self, stages: Stages[None]) -> None:
         """The later stages of a reduce, right after an exchange. They move on like those of the plan's."""
@@ -385,9 +401,13 @@ class Coordinator:
         wanted = self._wanted_exchange
         subject = wanted[1] if wanted is not None and wanted[0] == key else None
         report: Report = {("exchange", subject): self.schedule.own_bit}
+        if subject is None and (current := self.schedule.open) is not None:
+            waits_at_another = wanted is not None and wanted[0].entry.op == key.entry.op
+            if current.is_closing or waits_at_another:
+                report["not coming",] = self.schedule.own_bit
         merged = report if self.is_settled else self.meet(report)
-        if subject is not None and len(merged) == 1:
-            self._all_want_exchange = True
+        if subject is not None:
+            self._at_exchange = merged
 
     def _advance(self, transfer: Transfer[Any], resume: bool) -> None:
         self.wait_seconds += transfer.advance(self.timeout_override or self.timeout, resume, self.step_log.stopwatch)

@@ -2,7 +2,7 @@
 
 from sharded.functions.offloading import offloaded
 from sharded.functions.reports import Stats, Summary, UnitSummary, stats, summary
-from sharded.functions.values import all_reduce, on_rank_zero
+from sharded.functions.values import all_reduce, data_ranks, on_rank_zero
 from sharded.functions.wholes import full, full_state_dict, gathered, iter_full
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Summary",
     "UnitSummary",
     "all_reduce",
+    "data_ranks",
     "full",
     "full_state_dict",
     "gathered",

@@ -54,6 +54,23 @@ def all_reduce(model: nn.Module, value: V, op: str = "sum") -> Any:
     return total if op == "sum" else total.to(kind)
 
 
+def data_ranks(model: nn.Module) -> tuple[int, int]:
+    """Which batch this rank takes, and of how many. Give the two to a sampler in the place of rank and world size.
+
+    They differ from those where ranks share a batch: under `context_parallel=`, and with tensor parallelism.
+
+    Example:
+        rank, size = sharded.data_ranks(model)
+        sampler = DistributedSampler(dataset, num_replicas=size, rank=rank)
+    """
+    state = state_of(model, "data_ranks")
+    coordinator, grid, group = state.coordinator, state.placement.grid, state.options.context_parallel
+    if not state.blueprint.parallel:
+        return coordinator.rank // group, max(coordinator.size // group, 1)
+    holders = len(grid.holders)
+    return grid.replicas.index(coordinator.rank) * holders + state.placement.rank, len(grid.replicas) * holders
+
+
 def on_rank_zero(model: nn.Module, task: str, error: type[ShardedError], work: Callable[[], None]) -> None:
     """Rank zero does `work`, which may read the model. All ranks return once it is done, or raise `error`."""
     coordinator = state_of(model, "on_rank_zero").coordinator

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -53,6 +54,7 @@ class ShardedModule(nn.Module):
         recompute: Recompute the activations of every unit (True), or of a selector's modules.
         activation_budget: Bytes, or text such as "20GiB". As few units are recomputed as keeps what a forward saves
             within it.
+        context_parallel: So many neighbouring ranks are given the same batch, and split its tokens.
         init: What fills a module that was built on the meta device: a checkpoint's path, a function that is called
             with each submodule, None for the modules' own initializers, or a list, each filling what is left.
         offload: Keep shards, gradients and optimizer state in host memory.
@@ -81,6 +83,7 @@ class ShardedModule(nn.Module):
         cast_inputs: bool = True,
         recompute: bool | Selector = False,
         activation_budget: int | str | None = None,
+        context_parallel: int = 1,
         init: deferred_init.Init = None,
         offload: bool = False,
         memory_budget: int | str | None = None,
@@ -95,6 +98,7 @@ class ShardedModule(nn.Module):
         arguments.require_float("reduce_dtype", reduce_dtype)
         budgets = parse_bytes(memory_budget), parse_bytes(activation_budget, "activation_budget")
         options = runtime.Options(stage, reduce_dtype, sync_buffers, static, timeout, cast_inputs, offload, *budgets)
+        options = dataclasses.replace(options, context_parallel=context_parallel)
         recomputed_before = module._recomputed if isinstance(module, ShardedModule) else []
         module = module.module if isinstance(module, ShardedModule) else module
         ranks = arguments.ranks_of(process_group, mesh)

@@ -16,6 +16,7 @@ from sharded.errors import ShardedError
 from sharded.layout import Cut, Part, UnitLayout
 from sharded.module import meta_tensors
 from sharded.runtime import Blueprint, Model, Options, attach, experts
+from sharded.runtime.long_context import parallel
 from sharded.runtime.tree import Tree
 from sharded.tensor import ParamInfo, Placement, ShardedParameter, Spec, adopting, optimizers, packed, shard_parameter
 from sharded.tensor.extensions import cut_for
@@ -49,6 +50,7 @@ def wrap(config: WrapConfig, placement: Placement) -> Model:
     """
     module, options, device = config.module, config.options, placement.device
     coordinator = placement.coordinator
+    parallel.check(module, options.context_parallel, coordinator.size)
     coordinator.timeout = options.timeout
     coordinator.together("wrap")
     unique_name = require_same(coordinator, _fingerprint(config), "Build and wrap the same model on every rank.")
@@ -88,6 +90,7 @@ def wrap(config: WrapConfig, placement: Placement) -> Model:
         coordinator.run(only(placement.transport().connect_all_to_all()))
     by_name = dict(zip(config.params, params, strict=True)) | config.ignored
     attach.attach(model, {id(by_name[name]): kind for name, kind in config.input_types.items()})
+    parallel.install(module, model)
     return model
 
 

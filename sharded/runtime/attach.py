@@ -15,6 +15,7 @@ from torch import nn
 from sharded import torch_internals
 from sharded.errors import ShardedError
 from sharded.runtime import adapters, casting, changes, compiled, experts, four_bit, inputs, patches
+from sharded.runtime.long_context import parallel
 from sharded.runtime.model import Model
 from sharded.runtime.table import Table, table_of
 from sharded.runtime.tree import Tree
@@ -137,6 +138,7 @@ def detach(module: nn.Module) -> None:
     vars(module).pop("__deepcopy__", None)
     adapters.uninstall(module)
     experts.uninstall(module)
+    parallel.uninstall(module)
     for register in module.register_forward_pre_hook, module.register_forward_hook, module.register_state_dict_pre_hook:
         handle = register(print)  # Torch gives no other way to a module's hooks.
         for key in handle.id, _CALL_HOOKS, _INPUT_HOOK:

@@ -20,6 +20,7 @@ class Options:
     offload: bool = False
     memory_budget: int | None = None
     activation_budget: int | None = None
+    context_parallel: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.stage, int) or self.stage not in (2, 3):
@@ -37,6 +38,13 @@ class Options:
         for name in ("sync_buffers", "static", "cast_inputs", "offload"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not a switch. Pass True or False.")
+        if type(self.context_parallel) is not int or self.context_parallel < 1:
+            raise ValueError(
+                f"context_parallel={self.context_parallel!r} will not do. Pass the number of ranks that split one "
+                "batch, or 1 for none."
+            )
+        if self.context_parallel > 1:  # The ranks of a group meet in any case, to compare their batches.
+            object.__setattr__(self, "static", False)
 
 
 def check_timeout(timeout: object) -> None:

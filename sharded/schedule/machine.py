@@ -59,6 +59,7 @@ class Pass:
     kind: Request
     plan: Plan
     settled: bool = False  # Runs without meetings.
+    is_closing: bool = False  # This rank needs nothing more of it.
     position: int = 0  # The index of the next key in the plan.
     issued: int = 0  # How many of the plan's batches have been started.
     used: int = 0  # The plan's keys that this rank has needed, as bits.
@@ -153,13 +154,17 @@ class Schedule:
             yield from self._meet({("miss", key.plain(), current.last and current.last.plain()): self.own_bit}, key)
         current.last = key
 
+    def take_back(self, key: Key) -> None:
+        """The last need was in vain, so the next one for its entry is for the same key again."""
+        self._current().counts[key.entry] = key.nth
+
     def close(self, facts: Report, static: bool = False) -> Steps[Report]:
         """Serve the rest of the pass, and return the union of all ranks' `facts`.
 
         `facts` is the caller's report on the pass, such as which parameters got a gradient.
         """
         current = self._current()
-        plan = current.plan
+        plan, current.is_closing = current.plan, True
         if current.settled:
             if current.position < len(plan.keys) or facts != self.settled[current.kind]:
                 raise LeftPlan(next(iter(plan.keys[current.position :]), None))

@@ -16,7 +16,9 @@ MAX_ENTRIES = 2**16
 GATHERS = ("gather", "fetch")
 REDUCES = ("reduce", "narrow reduce")
 # These begin an exchange with a unit of experts, which goes ahead only if every rank needs the same one.
-EXCHANGES = ("tokens", "token gradients")
+EXPERT_EXCHANGES = ("tokens", "token gradients")
+GROUP_EXCHANGE = "group"  # This begins an exchange among some of the ranks, and belongs to no unit.
+EXCHANGES = (*EXPERT_EXCHANGES, GROUP_EXCHANGE)
 # The reduces in flight move on by a stage, as they do before another starts, and so let go of their whole gradients.
 ADVANCE_REDUCES = "advance reduces"
 # Moves nothing. It marks where a backward's exchange has issued its last collective, so that a reduce may follow.
@@ -135,7 +137,7 @@ class Plan:
             _insert_after(keys, key, predecessor, known=key in idle, backward=backward)
             idle[key] = 0
         # Experts are gathered only if some rank is absent. In the plan, that would be served in all later passes too.
-        experts = _units([key for key in keys if key.entry.op in EXCHANGES])
+        experts = _units([key for key in keys if key.entry.op in EXPERT_EXCHANGES])
         keys = [key for key in keys if key.entry.op in (*EXCHANGES, END_OF_EXCHANGE) or key.entry[1:3] not in experts]
         keys = [key for key in keys if idle[key] < EXPIRY][:MAX_ENTRIES]
         return Plan(keys, [idle[key] for key in keys])
@@ -157,6 +159,8 @@ def _insert_after(keys: list[Key], key: Key, predecessor: Key | None, known: boo
     # Keys that only other ranks need may follow the predecessor, and the rank that missed cannot say where among them
     # its key belongs. The order of the model's units decides.
     while at < len(keys) and _model_order(keys[at], backward) < _model_order(key, backward):
+        if GROUP_EXCHANGE in (key.entry.op, keys[at].entry.op):
+            break
         at += 1
     keys.insert(at, key)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sharded.runtime.patches import (
+    attention,
     backwards,
     collectives,
     functions,
@@ -94,6 +95,12 @@ TABLE = (
         "a loader that `ShardedAccelerator` has prepared",
         "After a resume with another global batch, it skips samples and not batches.",
         skipping.redirection,
+    ),
+    Patch(
+        "The lookup in transformers' attention interface",
+        "a decoder that `context_parallel=` has split",
+        "Attention exchanges tokens for heads around the model's own function, in a recomputation too.",
+        attention.redirection,
     ),
     Patch(
         "A look at the trainer's stack (`coordinator/stacks.py`)",

@@ -1,0 +1,1 @@
+"""Long sequences: `context_parallel=`, `chunk_tokens=` and `offload_activations=`."""

@@ -1,0 +1,154 @@
+"""Trying whether a model gives the same results for a short sequence when its tokens are split.
+
+A layer that mixes tokens outside attention would be wrong in silence, and no loss curve shows it. The sequence is so
+short that nearly every token lies at a rank's edge. Gradients are compared too, since a layer that starts at zero
+shows only there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sharded import rng
+from sharded.errors import DesyncError
+from sharded.runtime.long_context.group import Group
+from sharded.runtime.long_context.split import Split
+from sharded.tensor import Shard
+from sharded.torch_internals import without_torch_function
+
+R = TypeVar("R")
+Run = Callable[[Split | None], list[Tensor]]  # Calls the model with the short sequence, split or whole.
+
+# By the bytes of the narrowest type in use: how far outputs and gradients may differ, as shares of their norms. The two
+# runs use other kernels, float32 may mean TF32, and in 16 bits a router may choose another expert for a few tokens.
+_TOLERANCES = {8: (1e-4, 1e-3), 4: (1e-2, 1e-1), 2: (0.2, 0.6)}
+# A gradient that is so much smaller than the largest is rounding noise, as that of a bias on the keys is.
+_NOISE = {8: 1e-6, 4: 1e-4, 2: 1e-2}
+
+
+class Result(NamedTuple):
+    outputs: list[Tensor]
+    gradients: dict[str, Tensor | None]  # This rank's rows.
+
+
+class Probe:
+    """All ranks of the group do this together. With `gradients`, which are averaged, all ranks of the job do."""
+
+    def __init__(self, group: Group, module: nn.Module, length: int, gradients: bool) -> None:
+        self._group, self._module, self._length = group, module, length
+        self._params = {name: one for name, one in module.named_parameters() if gradients and one.requires_grad}
+
+    def whole(self, run: Run) -> Result:
+        return self._result(run, None)
+
+    def tried(self, work: Callable[[], R]) -> R:
+        """Any other trial call of the model."""
+        with self._as_a_trial(), torch.no_grad():
+            return work()
+
+    def difference(self, run: Run, whole: Result) -> str | None:
+        """How the split run differs, if it does. All ranks that take part come to the same answer."""
+        split = Split(self._group, self._length)
+        try:
+            result = self._result(run, split)
+        except (DesyncError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return f"it raises {error!r:.400}"
+        width = self._narrowest(whole.outputs)
+        problem = _compare_outputs(result.outputs, whole.outputs, _TOLERANCES[width][0])
+        said = self._group.meet(("probe", problem or ""))
+        involved = self._group.model.coordinator.everyone if self._params else self._group.bits
+        found = [subject[1] for subject, ranks in said.items() if ranks & involved and subject[0] == "probe"]  # type: ignore[index]
+        problem = max(found, default=None) or self._compare_gradients(result, whole, width)
+        return problem and problem + ("" if split.layers else ", and no attention layer has exchanged its tokens")
+
+    def _result(self, run: Run, split: Split | None) -> Result:
+        with self._as_a_trial(), torch.set_grad_enabled(bool(self._params)):
+            outputs = [one for one in run(split) if one.is_floating_point()]
+            gradients: Any = [None] * len(self._params)
+            if terms := [(one.float() * _pattern(one)).sum() for one in outputs if one.requires_grad]:
+                gradients = self._averaged_gradients(torch.stack(terms).sum())
+        rows = [one.to_local() if isinstance(one, Shard) else one for one in gradients]
+        return Result([one.detach() for one in outputs], dict(zip(self._params, rows, strict=True)))
+
+    def _averaged_gradients(self, total: Tensor) -> list[Tensor | None]:
+        """Inside a call of the model, `torch.autograd.grad` would give this rank's own, and all of them whole."""
+        params = list(self._params.values())
+
+        def run() -> Any:
+            with without_torch_function():
+                return torch.autograd.grad(total, params, allow_unused=True)
+
+        return self._group.model.differentiate(params, run)
+
+    @contextlib.contextmanager
+    def _as_a_trial(self) -> Iterator[None]:
+        """Without dropout or compilation, and in passes of its own, so that it stays out of the training's plan."""
+        model, modes = self._group.model, {module: module.training for module in self._module.modules()}
+        state = rng.capture(model.placement.device)
+        model.coordinator.close()
+        try:
+            for module in modes:
+                module.training = False
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            rng.restore(state, model.placement.device)
+        model.coordinator.close()
+
+    def _narrowest(self, outputs: list[Tensor]) -> int:
+        model, device = self._group.model, self._group.model.placement.device_type
+        types = [one.dtype for one in outputs] + [kind for unit in model.units for kind in unit.compute_types]
+        widths = [kind.itemsize if kind.is_floating_point else 2 for kind in types]  # Quantized layers compute narrow.
+        is_narrow = torch.is_autocast_enabled(device) or torch.get_float32_matmul_precision() == "medium"
+        return 2 if is_narrow else max(min(widths, default=4), 2)
+
+    def _compare_gradients(self, split: Result, whole: Result, width: int) -> str | None:
+        if not self._params:
+            return None
+        own = [_squares(split.gradients[name], whole.gradients[name]) for name in self._params]
+        coordinator = self._group.model.coordinator
+        coordinator.together("the first call under context_parallel=")
+        squares = coordinator.combine(own, _added)
+        floor = _NOISE[width] * math.sqrt(max(norm for _, norm in squares))
+        shares = [math.sqrt(gap) / (math.sqrt(norm) + floor) if gap else 0.0 for gap, norm in squares]
+        share, name = max(zip(shares, self._params, strict=True))
+        return f"the gradient of {name} differs by {share:.0%}" if share > _TOLERANCES[width][1] else None
+
+
+def _pattern(like: Tensor) -> Tensor:
+    """Fixed weights for a sum. A plain sum of normalized outputs would have no gradient."""
+    return torch.arange(like.numel(), dtype=torch.float32, device=like.device).mul(2.4).cos().view(like.shape)
+
+
+def _squares(actual: Tensor | None, expected: Tensor | None) -> list[float]:
+    """The squared norms of the difference, and of the larger. Zeros if the plain model itself has overflowed."""
+    norms = [0.0 if one is None else float(torch.linalg.vector_norm(one.float())) for one in (actual, expected)]
+    if not math.isfinite(norms[1]):
+        return [0.0, 0.0]
+    if not math.isfinite(norms[0]):
+        return [norms[1] ** 2 + 1] * 2
+    gap = max(norms) if actual is None or expected is None else float(torch.dist(actual.float(), expected.float()))
+    return [gap**2, max(norms) ** 2]
+
+
+def _added(lists: list[list[list[float]]]) -> list[list[float]]:
+    return [[sum(values) for values in zip(*pairs, strict=True)] for pairs in zip(*lists, strict=True)]
+
+
+def _compare_outputs(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> str | None:
+    if [one.shape for one in actual] != [one.shape for one in expected]:
+        return "its outputs have other shapes"
+    for gap, norm in map(_squares, actual, expected):
+        if gap > tolerance**2 * norm:
+            return f"its outputs differ by {math.sqrt(gap / norm):.0%}"
+    return None
