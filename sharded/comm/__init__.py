@@ -7,7 +7,9 @@ from sharded.comm.grid import Grid
 from sharded.comm.launch import Job, init
 from sharded.comm.offload import CopyStream
 from sharded.comm.reduce import Reduce, ReduceItem
+from sharded.comm.route import Route
 from sharded.comm.service import Answer
+from sharded.comm.staged import StagedReduce
 from sharded.comm.stopwatch import Stopwatch
 from sharded.comm.streams import HomeStream, record_on
 from sharded.comm.threads import in_thread
@@ -28,6 +30,8 @@ __all__ = [
     "PeerTimeout",
     "Reduce",
     "ReduceItem",
+    "Route",
+    "StagedReduce",
     "Stages",
     "Stopwatch",
     "Superseded",

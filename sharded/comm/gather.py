@@ -35,12 +35,17 @@ class Gather:
     shared bucket apart. Every whole has a storage of its own, so one that the user keeps holds on to no other.
     """
 
-    def __init__(self, transport: Transport, items: Sequence[GatherItem]) -> None:
+    def __init__(self, transport: Transport, items: Sequence[GatherItem], ranks_a_hop: int = 1) -> None:
+        """A collective's fixed cost is mostly its hops between nodes, which a ring makes once in `ranks_a_hop` ranks.
+
+        So across nodes, tensors with smaller pieces are worth a bucket of their own, which saves taking them apart.
+        """
+        own_bucket_bytes = transport.own_bucket_bytes // ranks_a_hop
         self._transport, self._items = transport, items
         by_types: dict[tuple[torch.dtype, torch.dtype], dict[int, Cut]] = {}
         for at, (cut, stored, dtype) in enumerate(items):
             by_types.setdefault((stored, dtype), {})[at] = cut
-        self._groups = [_Group(transport, cuts, *types) for types, cuts in by_types.items()]
+        self._groups = [_Group(transport, cuts, *types, own_bucket_bytes) for types, cuts in by_types.items()]
         order = [at for group in self._groups for at in group.positions]
         # For each item, where its whole is among those of all groups.
         self._in_order = sorted(range(len(order)), key=lambda place: order[place])
@@ -83,13 +88,15 @@ class _Group:
     the small items share. `positions`, and each list with an entry for each item, are in that order too.
     """
 
-    def __init__(self, transport: Transport, cuts: dict[int, Cut], stored: torch.dtype, dtype: torch.dtype) -> None:
+    def __init__(
+        self, transport: Transport, cuts: dict[int, Cut], stored: torch.dtype, dtype: torch.dtype, own_bucket_bytes: int
+    ) -> None:
         rank, size = transport.rank, transport.size
         unsent, large, small = [], [], []
         for at, cut in cuts.items():
             if size == 1 or not cut.shape or not cut.numel:
                 unsent.append(at)
-            elif cut.piece * dtype.itemsize >= transport.own_bucket_bytes:
+            elif cut.piece * dtype.itemsize >= own_bucket_bytes:
                 large.append(at)
             else:
                 small.append(at)

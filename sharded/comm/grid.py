@@ -16,3 +16,10 @@ class Grid(NamedTuple):
     @classmethod
     def flat(cls, rank: int, size: int) -> Grid:
         return cls(tuple(range(size)), (rank,), tuple(range(size)))
+
+    @classmethod
+    def in_blocks(cls, rank: int, size: int, shard_size: int) -> Grid:
+        """Each `shard_size` neighbouring ranks hold one copy."""
+        first = rank - rank % shard_size
+        holders = tuple(range(first, first + shard_size))
+        return cls(holders, tuple(range(rank % shard_size, size, shard_size)), holders)

@@ -15,6 +15,8 @@ from sharded.comm.transports import Mean, Transport
 from sharded.layout import Bucket, Cut
 
 _TYPE_AND_DEVICE = attrgetter("dtype", "device")
+# Collectives that have been started: their waits, what gives the total, and buffers to keep alive until then.
+Started = tuple[list[Wait], Mean, object]
 
 
 class ReduceItem(NamedTuple):
@@ -22,14 +24,16 @@ class ReduceItem(NamedTuple):
     dtype: torch.dtype  # Of the whole that is handed in. One of another type is cast to it first.
     summed: torch.dtype
     stored: torch.dtype  # Of the shard that the rows are for.
+    across: torch.dtype | None = None  # In which a node's sums go to other nodes. None is that of the sum.
 
 
-class _Types(NamedTuple):
+class Types(NamedTuple):
     """As in `ReduceItem`."""
 
     dtype: torch.dtype
     summed: torch.dtype
     stored: torch.dtype
+    across: torch.dtype
 
 
 class Reduce:
@@ -39,15 +43,32 @@ class Reduce:
     is a flat *total*, of which this rank's rows are views. So a small gradient that is kept holds on to no large one.
     """
 
-    def __init__(self, transport: Transport, items: Sequence[ReduceItem]) -> None:
-        by_kind: dict[tuple[type[_Group], _Types], dict[int, Cut]] = {}
+    def __init__(self, transport: Transport, items: Sequence[ReduceItem], widens: bool = False) -> None:
+        """With `widens`, gradients travel in their own type, even if that of their sum is wider."""
+        self._transport, self._widens = transport, widens
+        by_kind: dict[tuple[type[Group], Types], dict[int, Cut]] = {}
         for at, item in enumerate(items):
-            key = _kind_of(item, transport), _Types(item.dtype, item.summed, item.stored)
+            key = self._kind_of(item), Types(item.dtype, item.summed, item.stored, item.across or item.summed)
             by_kind.setdefault(key, {})[at] = item.cut
-        self._groups = [kind(transport, cuts, types) for (kind, types), cuts in by_kind.items()]
+        self._groups = [self._new_group(kind, cuts, types) for (kind, types), cuts in by_kind.items()]
         order = [at for group in self._groups for at in group.positions]
         # For each item, where its rows are among those of all groups.
         self._in_order = sorted(range(len(order)), key=lambda place: order[place])
+
+    def _kind_of(self, item: ReduceItem) -> type[Group]:
+        cut = item.cut
+        if not cut.shape:
+            return Scalars
+        needs_cast = item.dtype is not item.summed and not self._widens
+        is_large = cut.piece * item.dtype.itemsize >= self._transport.own_bucket_bytes
+        if self._transport.size > 1 and is_large and cut.even and not needs_cast:
+            return OwnBuckets
+        return SharedBucket
+
+    def _new_group(self, kind: type[Group], cuts: dict[int, Cut], types: Types) -> Group:
+        if kind is SharedBucket:
+            return SharedBucket(self._transport, cuts, types, self._widens)
+        return kind(self._transport, cuts, types)
 
     def average(self, wholes: list[Tensor | None]) -> Stages[list[Tensor]]:
         """The totals, in the type of the sum. None stands for zeros.
@@ -72,31 +93,30 @@ class Reduce:
         return list(map(Tensor.detach, in_order))
 
 
-class _Group:
+class Group:
     """Items of the same types that end in one total."""
 
-    def __init__(self, transport: Transport, cuts: dict[int, Cut], types: _Types) -> None:
-        dtype, self._summed, self.stored = types
+    def __init__(self, transport: Transport, cuts: dict[int, Cut], types: Types) -> None:
+        dtype, self._summed, self.stored, _ = types
         self._transport = transport
-        self.positions, self._cuts = list(cuts), list(cuts.values())
-        self.shapes = [cut.local_shape(transport.rank) for cut in self._cuts]
-        self.strides = [cut.local_strides for cut in self._cuts]
-        self._deep = [(at, cut.as_rows) for at, cut in enumerate(self._cuts) if cut.depth > 1]
+        self.positions, self.cuts = list(cuts), list(cuts.values())
+        self.shapes = [cut.local_shape(transport.rank) for cut in self.cuts]
+        self.strides = [cut.local_strides for cut in self.cuts]
+        self._deep = [(at, cut.as_rows) for at, cut in enumerate(self.cuts) if cut.depth > 1]
         self.offsets = list(range(len(cuts)))  # Of each item's rows in the total.
         self._like = torch.empty(0, dtype=dtype, device=transport.device)
         self._needs_no_conversion = {_TYPE_AND_DEVICE(self._like)}
-        self._always_converts = dtype.is_complex or any(cut.channels_last for cut in self._cuts)
+        self._always_converts = dtype.is_complex or any(cut.channels_last for cut in self.cuts)
 
-    def start(self, wholes: list[Any]) -> tuple[list[Wait], Mean, object]:
-        """Start the collectives. Returns their waits, what gives the total, and buffers to keep alive until then."""
+    def start(self, wholes: list[Any]) -> Started:
         raise NotImplementedError
 
-    def _terms(self, wholes: list[Any]) -> list[Tensor]:
+    def terms(self, wholes: list[Any]) -> list[Tensor]:
         """What this rank adds to each sum, with its dimensions in the order of the shard's memory."""
         terms = [wholes[at] for at in self.positions]
         missing = [term for term in terms if term is None]
         if missing or self._always_converts or set(map(_TYPE_AND_DEVICE, terms)) != self._needs_no_conversion:
-            return list(map(self._term, terms, self._cuts))
+            return list(map(self._term, terms, self.cuts))
         for at, shape in self._deep:
             terms[at] = terms[at].reshape(shape)
         return list(map(Tensor.resolve_neg, terms))
@@ -106,35 +126,35 @@ class _Group:
         return term.reshape(cut.as_rows).permute(cut.order)
 
 
-class _Scalars(_Group):
+class Scalars(Group):
     """Every rank holds a scalar and must get the very same sum, which only an all-reduce promises."""
 
-    def start(self, wholes: list[Any]) -> tuple[list[Wait], Mean, object]:
-        total = torch.stack(self._terms(wholes)).to(self._summed).div_(self._transport.size)
+    def start(self, wholes: list[Any]) -> Started:
+        total = torch.stack(self.terms(wholes)).to(self._summed).div_(self._transport.size)
         return self._transport.all_reduce(total), lambda: total, None
 
 
-class _OwnBuckets(_Group):
+class OwnBuckets(Group):
     """Large tensors that travel as they lie in memory."""
 
-    def __init__(self, transport: Transport, cuts: dict[int, Cut], types: _Types) -> None:
+    def __init__(self, transport: Transport, cuts: dict[int, Cut], types: Types) -> None:
         super().__init__(transport, cuts, types)
-        self.offsets = list(Bucket.of(self._cuts, types.dtype.itemsize).offsets)
-        self._spans = [slice(start, start + cut.piece) for start, cut in zip(self.offsets, self._cuts, strict=True)]
+        self.offsets = list(Bucket.of(self.cuts, types.dtype.itemsize).offsets)
+        self._spans = [slice(start, start + cut.piece) for start, cut in zip(self.offsets, self.cuts, strict=True)]
 
-    def start(self, wholes: list[Any]) -> tuple[list[Wait], Mean, object]:
-        buckets = _flat(self._terms(wholes))
+    def start(self, wholes: list[Any]) -> Started:
+        buckets = flat(self.terms(wholes))
         return *self._transport.reduce(buckets, self._spans, self._summed), buckets
 
 
-class _SharedBucket(_Group):
+class SharedBucket(Group):
     """Tensors that are small, or need padding or a cast. Packing does both."""
 
-    def __init__(self, transport: Transport, cuts: dict[int, Cut], types: _Types) -> None:
+    def __init__(self, transport: Transport, cuts: dict[int, Cut], types: Types, widens: bool) -> None:
         super().__init__(transport, cuts, types)
-        self._sent = types.dtype if transport.widens else types.summed
-        bucket = Bucket.of(self._cuts, self._sent.itemsize)
-        self.offsets, self._piece = list(bucket.offsets), bucket.piece
+        self._sent = types.dtype if widens else types.summed
+        bucket = Bucket.of(self.cuts, self._sent.itemsize)
+        self.offsets, self.piece = list(bucket.offsets), bucket.piece
         # Each span of the bucket is filled by an item's term, or by zeros if it is a gap for alignment. `_packing` says
         # for each span that is not empty where its filler is, in a list of the terms followed by those zeros.
         gaps = [span for span in range(len(bucket.spans)) if span not in bucket.member_spans]
@@ -142,28 +162,22 @@ class _SharedBucket(_Group):
         fillers = {span: at for at, span in enumerate((*bucket.member_spans, *gaps))}
         self._packing = [fillers[span] for span, length in enumerate(bucket.spans) if length]
 
-    def start(self, wholes: list[Any]) -> tuple[list[Wait], Mean, object]:
-        if not self._piece:
+    def start(self, wholes: list[Any]) -> Started:
+        if not self.piece:
             return [], lambda: self._like.new_empty(0, dtype=self._summed), None
-        shared = self._like.new_empty(self._transport.size, self._piece, dtype=self._sent)
-        fillers = self._terms(wholes) + self._gaps
+        shared = self.pack(wholes)
+        return *self._transport.reduce([shared.view(-1)], [slice(0, self.piece)], self._summed), shared
+
+    def pack(self, wholes: list[Any]) -> Tensor:
+        """The bucket, with a row for each rank."""
+        shared = self._like.new_empty(self._transport.size, self.piece, dtype=self._sent)
+        fillers = self.terms(wholes) + self._gaps
         packed = [fillers[at] for at in self._packing]
         torch_internals.chunk_cat(packed, 0, self._transport.size, out=shared)
-        return *self._transport.reduce([shared.view(-1)], [slice(0, self._piece)], self._summed), shared
+        return shared
 
 
-def _kind_of(item: ReduceItem, transport: Transport) -> type[_Group]:
-    cut = item.cut
-    if not cut.shape:
-        return _Scalars
-    needs_cast = item.dtype is not item.summed and not transport.widens
-    is_large = cut.piece * item.dtype.itemsize >= transport.own_bucket_bytes
-    if transport.size > 1 and is_large and cut.even and not needs_cast:
-        return _OwnBuckets
-    return _SharedBucket
-
-
-def _flat(terms: list[Tensor]) -> list[Tensor]:
+def flat(terms: list[Tensor]) -> list[Tensor]:
     if type(terms[0]) is Tensor and not all(map(Tensor.data_ptr, terms)):
         # Some gradients, such as that of `sgn`, are zeros with no memory behind them. A collective needs real ones.
         terms = [one if one.data_ptr() else torch.zeros(one.shape, dtype=one.dtype, device=one.device) for one in terms]

@@ -30,16 +30,24 @@ class Transport(ABC):
 
     def __init__(self, group: Any, rank: int, size: int, device: torch.device) -> None:
         self.group, self.rank, self.size, self.device = group, rank, size, device
+        # The bytes of all buckets so far: of those that went round a ring, and of those sent straight to each rank.
+        self.ring_bytes = self.direct_bytes = 0
 
     @abstractmethod
     def gather(self, buckets: list[Tensor]) -> list[Wait]:
         """Fill in the other ranks' pieces of each bucket, in place."""
 
     @abstractmethod
-    def reduce(self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype) -> tuple[list[Wait], Mean]:
-        """Average this rank's piece of each bucket over the ranks, in `dtype`, into `spans` of one new flat tensor."""
+    def reduce(
+        self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype, may_round: bool = False
+    ) -> tuple[list[Wait], Mean]:
+        """Average this rank's piece of each bucket over the ranks, in `dtype`, into `spans` of one new flat tensor.
+
+        With `may_round`, the mean may be rounded to the buckets' type in the end, if that saves a kernel.
+        """
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> list[Wait]:
+        self.ring_bytes += 2 * tensor.nbytes
         if self.size == 1 or isinstance(tensor, FakeTensor):
             return []
         options = dist.AllreduceOptions()
@@ -53,6 +61,9 @@ class Transport(ABC):
         return self._waits([self.group.broadcast([as_bytes(tensor)], options)])
 
     def all_to_all(self, received: Tensor, sent: Tensor, from_each: list[int], to_each: list[int]) -> list[Wait]:
+        self.direct_bytes += sent.nbytes
+        if type(sent) is FakeTensor:
+            return []
         options = dist.AllToAllOptions()
         return self._waits([self._all_to_all_group.alltoall_base(received, sent, from_each, to_each, options)])
 
@@ -86,8 +97,8 @@ class Collectives(Transport):
     With `widens`, gradients in a narrow type are exchanged as they are, and summed on arrival.
 
     That has the precision of a float32 reduce-scatter with half its bytes, and needs no whole float32 copy. It is for
-    ranks on one host whose devices reach each other directly. Elsewhere an all-to-all would load each link many times
-    more than the reduce-scatter's ring does.
+    ranks on one host whose devices reach each other directly. Among all ranks of several hosts, an all-to-all would
+    load each link many times more than a ring does. See Note [A reduce across nodes].
     """
 
     def __init__(
@@ -127,23 +138,30 @@ class Collectives(Transport):
         # As bytes, since backends support few of the types that a weight may have.
         wholes = [bucket.view(torch.uint8) for bucket in buckets]
         sizes = [whole.nbytes // self.size for whole in wholes]
+        for whole in wholes:
+            self.ring_bytes += whole.nbytes
         pieces = [whole[self.rank * size : (self.rank + 1) * size] for whole, size in zip(wholes, sizes, strict=True)]
         return self._waits(self._issue(self._gather, wholes, pieces))
 
-    def reduce(self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype) -> tuple[list[Wait], Mean]:
+    def reduce(
+        self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype, may_round: bool = False
+    ) -> tuple[list[Wait], Mean]:
         if buckets[0].dtype is dtype:
             return self._reduce_scatter(buckets, spans, dtype)
         # All buckets arrive side by side, a row for each sender, so that one kernel sums them all.
         arrivals = buckets[0].new_empty(self.size, spans[-1].stop)
+        self.direct_bytes += arrivals.nbytes
         works = []
         if type(arrivals) is not FakeTensor:
             group = self._all_to_all_group
             for bucket, span in zip(buckets, spans, strict=True):
                 works.append(group.alltoall(arrivals[:, span].unbind(), bucket.chunk(self.size)))
-        return self._waits(works), lambda: arrivals.mean(0, dtype=dtype)
+        # A mean in a 16-bit type is summed in float32 too, and rounded once.
+        return self._waits(works), lambda: arrivals.mean(0, dtype=None if may_round else dtype)
 
     def _reduce_scatter(self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype) -> tuple[list[Wait], Mean]:
         total = buckets[0].new_empty(spans[-1].stop)
+        self.ring_bytes += total.nbytes * self.size
         pieces = [total[span] for span in spans]
         if dtype.is_complex:
             pieces, buckets = list(map(_real, pieces)), list(map(_real, buckets))
@@ -184,10 +202,13 @@ class GlooCollectives(Gloo):
     """For tensors on a GPU, which gloo's point-to-point messages cannot carry."""
 
     def gather(self, buckets: list[Tensor]) -> list[Wait]:
+        self.ring_bytes += sum(bucket.nbytes for bucket in buckets)
         pieces = [list(bucket.view(torch.uint8).chunk(self.size)) for bucket in buckets]
         return self._waits([self.group.allgather([one], [one[self.rank]]) for one in pieces])
 
-    def reduce(self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype) -> tuple[list[Wait], Mean]:
+    def reduce(
+        self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype, may_round: bool = False
+    ) -> tuple[list[Wait], Mean]:
         arrivals = list(map(torch.empty_like, buckets))
         waits: list[Wait] = []
         for arrived, bucket in zip(arrivals, buckets, strict=True):
@@ -208,11 +229,15 @@ class PointToPoint(Gloo):
     own_bucket_bytes = 256 * 2**10
 
     def gather(self, buckets: list[Tensor]) -> list[Wait]:
+        self.direct_bytes += sum(bucket.nbytes for bucket in buckets)
         chunks, peers = [bucket.chunk(self.size) for bucket in buckets], self._peers()
         outgoing = [(peer, pieces[self.rank]) for pieces in chunks for peer in peers]
         return self.send_and_receive(outgoing, [(peer, pieces[peer]) for pieces in chunks for peer in peers])
 
-    def reduce(self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype) -> tuple[list[Wait], Mean]:
+    def reduce(
+        self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype, may_round: bool = False
+    ) -> tuple[list[Wait], Mean]:
+        self.direct_bytes += sum(bucket.nbytes for bucket in buckets)
         chunks = [bucket.chunk(self.size) for bucket in buckets]
         arrivals = {peer: buckets[0].new_empty(spans[-1].stop) for peer in self._peers()}
         outgoing = [(peer, pieces[peer]) for pieces in chunks for peer in arrivals]
@@ -253,7 +278,9 @@ class Alone(Transport):
     def gather(self, buckets: list[Tensor]) -> list[Wait]:
         return []
 
-    def reduce(self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype) -> tuple[list[Wait], Mean]:
+    def reduce(
+        self, buckets: list[Tensor], spans: list[slice], dtype: torch.dtype, may_round: bool = False
+    ) -> tuple[list[Wait], Mean]:
         (shared,) = buckets
         return [], lambda: shared
 

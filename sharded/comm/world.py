@@ -21,6 +21,7 @@ from sharded.comm.channel import Channel, NoChannel, PeerFailure, TcpChannel
 from sharded.comm.devices import host_name
 from sharded.comm.groups import backend_for
 from sharded.comm.roll_call import Absent, roll_call
+from sharded.comm.route import Route, find_route
 from sharded.comm.service import Address, naming_the_limit
 from sharded.comm.transports import Alone, Collectives, GlooCollectives, PointToPoint, Transport
 from sharded.errors import ShardedError
@@ -61,6 +62,7 @@ class World:
         if self.simulated:
             self._hosts = [rank // int(os.environ.get("LOCAL_WORLD_SIZE", SIMULATED_HOST_SIZE)) for rank in self.ranks]
         self._transports: dict[tuple[torch.device, tuple[int, ...]], Transport] = {}
+        self._routes: dict[tuple[torch.device, tuple[int, ...]], Route] = {}
         self._listen_on, self._token, self._addresses = "", os.urandom(16), list[Address]()
         self._bulk_channel: BulkChannel | None = None
         self.device_groups: list[Any] = []
@@ -116,9 +118,33 @@ class World:
             self._transports[device, members] = self._make_transport(device, members, timeout)
         return self._transports[device, members]
 
-    def replace_transport(self, members: tuple[int, ...], transport: Transport) -> None:
-        """Lets the planner, which runs on a fake process group, imitate the transport of another backend."""
-        self._transports[transport.device, members] = transport
+    def replace_transports(self, imitation: Callable[[Transport], Transport]) -> None:
+        """Lets the planner, which runs on a fake process group, imitate the transports of another backend."""
+        self._transports = {key: imitation(one) if one.size > 1 else one for key, one in self._transports.items()}
+
+    def route(self, device: torch.device, timeout: float, holders: tuple[int, ...]) -> Route:
+        """The way of gradients among `holders`. On first use, all ranks must call this, each with its own holders."""
+        if (device, holders) not in self._routes:
+            widens = self.transport(device, timeout, holders).widens
+            route = find_route(holders, self.hosts_of(holders), self.rank, widens)
+            if 1 < len(holders) < self.size and not self.alone:
+                store = dist.PrefixStore(f"route/{device.type}/{len(holders)}", self._store)
+                if any(form != route.form for form in roll_call(store, self.rank, self.size, route.form, timeout)[1]):
+                    route = route._replace(hops=None, widens=False)
+            self._routes[device, holders] = route
+        return self._routes[device, holders]
+
+    def bytes_sent(self) -> tuple[int, int]:
+        """What a rank has sent so far, within its node and to other nodes. Both are means over the ranks of a node."""
+        within = across = 0.0
+        for (_, members), transport in self._transports.items():
+            size, nodes = len(members), len(set(self.hosts_of(members)))
+            in_rings, to_each = transport.ring_bytes * (size - 1) / size, transport.direct_bytes / size
+            leaving = 0 if nodes == 1 else nodes / size  # A ring leaves each node once.
+            here = len(self.on_this_host(members))
+            within += in_rings * (1 - leaving) + to_each * (here - 1)
+            across += in_rings * leaving + to_each * (size - here)
+        return round(within), round(across)
 
     def collectives_started(self) -> float:
         """How many collectives the user has started on this world's group. Infinite once that group is destroyed.
@@ -134,6 +160,10 @@ class World:
     def collectives_on_any_group(self) -> int:
         """How many NCCL collectives the user has started on all process groups together."""
         return torch_internals.collectives_on_listed_groups() if self._is_on_nccl else 0
+
+    def hosts_of(self, members: Sequence[int]) -> list[object]:
+        """A key for each. Ranks on one host have equal keys."""
+        return [self._hosts[member] for member in members] if self._hosts else [None]
 
     def on_this_host(self, members: Sequence[int]) -> list[int]:
         return [member for member in members if member == self.rank or self._hosts[member] == self._hosts[self.rank]]
@@ -160,7 +190,7 @@ class World:
         self._is_on_nccl = True
         if widens:
             widens = nccl.have_peer_access(dist.PrefixStore(f"{name}/peers", self._store), rank, size, device, timeout)
-        for_all_to_all = functools.partial(new_group, f"{name}-all-to-all", for_all_to_all=True)
+        for_all_to_all = functools.partial(new_group, f"{name}-all-to-all", nccl.channels_for(self.hosts_of(members)))
         return Collectives(new_group(name), rank, size, device, widens, for_all_to_all)
 
     def _new_group(
@@ -170,12 +200,12 @@ class World:
         members: tuple[int, ...],
         timeout: float,
         name: str,
-        for_all_to_all: bool = False,
+        channels: int | None = None,
     ) -> Any:
         ranks = [self.ranks[member] for member in members]
         bound = None if device.type == "cpu" or self.simulated else device
         store, patience = self._store or dist.HashStore(), timedelta(seconds=timeout + _BACKEND_GRACE)
-        options = nccl.options_like(self._live_group(), device, for_all_to_all) if nccl.is_nccl(backend) else None
+        options = nccl.options_like(self._live_group(), device, channels) if nccl.is_nccl(backend) else None
         with naming_the_limit():
             group = torch_internals.new_unlisted_group(name, store, ranks, backend, options, patience, bound)
         if not self.simulated:

@@ -368,6 +368,8 @@ class Coordinator:
         self.monitor.request, report = effect.request, effect.report | self._own_report(effect.request)
         while True:
             self._merged = self.meet(report, effect.request)
+            for model in self._serving:
+                model.hear_every_meeting(self._merged)
             if effect.request is None or self.world.alone:
                 return self._merged
             self.giver.hear(self._merged)

@@ -28,6 +28,9 @@ class Participant(Protocol):
     def statements(self, request: Request | None) -> list[Statement]:
         """What this rank says of the model at a meeting to which it brings `request`."""
 
+    def hear_every_meeting(self, merged: Report) -> None:
+        """The ranks have exchanged their statements, in a pass or outside. Nothing has been started since."""
+
     def hear(self, merged: Report, before_write: bool) -> None:
         """The ranks have met outside a pass. This may raise `Disagreement`, which it then does on all."""
 

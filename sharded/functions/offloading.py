@@ -26,6 +26,7 @@ def offloaded(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[
     held = [*params, *(param.grad for param in params), *model.buffers()]
     held += [value for entry in (optimizer.state.values() if optimizer else ()) for value in entry.values()]
     held += [shard.alias_state.unreduced for shard in held if isinstance(shard, Shard)]
+    held += state.node_cache.tensors() if state.node_cache else []
     tensors = [one.local if isinstance(one, Shard) else one for one in held if isinstance(one, Tensor)]
     original_devices = {
         id(tensor): (tensor, tensor.device) for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)

@@ -60,11 +60,13 @@ class Stats:
     bytes_gathered: int  # Whole bytes. A rank receives (W - 1) / W of them, and sends as many.
     bytes_reduced: int
     bytes_exchanged: int  # Sent to other ranks for `experts=`: tokens, parts of shared experts, and their gradients.
-    # These four count for all models on the process group.
+    # These six count for all models on the process group.
     meetings: int
     plan_misses: int
     wait_seconds: float
     operator_gathers: int  # Operators on shards that had to gather.
+    bytes_within_nodes: int  # What a rank has sent inside its node,
+    bytes_across_nodes: int  # and over the network.
     # These two are current values, not totals.
     whole_bytes: int
     pending: int
@@ -99,10 +101,7 @@ def stats(model: nn.Module) -> Stats:
         bytes_gathered=counts.bytes_gathered,
         bytes_reduced=counts.bytes_reduced,
         bytes_exchanged=counts.bytes_exchanged,
-        meetings=now[0] - then[0],
-        plan_misses=now[1] - then[1],
-        wait_seconds=now[2] - then[2],
-        operator_gathers=now[3] - then[3],
+        **{name: getattr(now, name) - getattr(then, name) for name in now._fields},
         whole_bytes=sum(_bytes(tensor) for whole in state.wholes.held() for tensor in whole.tensors),
         pending=len(state.coordinator.in_flight),
     )

@@ -68,7 +68,7 @@ def wrapper_options() -> list[str]:
 
 def placement_for(options: Mapping[str, Any]) -> Placement:
     """The ranks and the device that `ShardedModule` takes with these options, for work that comes before wrapping."""
-    nothing = arguments.check(nn.Module(), Options(), None, None, None)
+    nothing = arguments.check(nn.Module(), Options(shard_size=options.get("shard_size")), None, None, None)
     group, mesh = meshes.from_text(options.get("process_group"), options.get("mesh"), options.get("device"))
     placement = arguments.find_placement(nothing, group, mesh, options.get("device"))
     if "timeout" in options:
@@ -135,7 +135,7 @@ def accumulating(model: nn.Module | None) -> AbstractContextManager[None]:
     """The context for all but the last micro-batch of a step.
 
     Stage 3 goes on reducing each one, since a rank has no room for whole gradients. So does a model with
-    `experts=`, whose experts would otherwise be gathered. Only the replicas' sum waits then.
+    `experts=`, whose experts would otherwise be gathered. Only the sums over replicas and across nodes wait then.
     """
     if not isinstance(model, sharded.ShardedModule):
         return nullcontext()

@@ -285,6 +285,8 @@ def take_subclasses_apart(config: WrapConfig, placement: Placement, group: Any, 
     if extended:
         with torch_internals.without_fake_tensors():
             group = group or dist.group.WORLD
+            if mesh is None and len(placement.grid.replicas) > 1:
+                mesh = meshes.mesh_like(placement, group)
             mesh = mesh or dist.DeviceMesh.from_group(group, placement.device.type)
             extensions.take_apart(extended, mesh["shard"] if mesh.ndim > 1 else mesh)
     return bool(quantized or extended)
@@ -292,7 +294,7 @@ def take_subclasses_apart(config: WrapConfig, placement: Placement, group: Any, 
 
 def find_placement(config: WrapConfig, group: Any, mesh: Any, device: Any) -> Placement:
     if mesh is not None:
-        meshes.check_mesh(mesh, group)
+        meshes.check_mesh(mesh, group, config.options.shard_size)
     tp_mesh = meshes.tensor_parallel_mesh(config.params, mesh)
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(
@@ -316,6 +318,8 @@ def find_placement(config: WrapConfig, group: Any, mesh: Any, device: Any) -> Pl
     if group is None and not dist.is_initialized():
         init(device)
     group = dist.group.WORLD if group is None else group
+    if config.options.shard_size is not None:
+        grid = meshes.grid_for(config.options.shard_size, group)
     device = device_for(group, device)
     coordinator = coordinator_for(group, ranks)
     coordinator.world.check_device(device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sharded.comm import Grid, init
 from sharded.errors import ShardedError
+from sharded.tensor import Placement
 from sharded.tensor.interchange import is_dtensor
 
 # For each default group: the groups and meshes that were given as text.
@@ -52,11 +53,13 @@ def from_text(group: Any, mesh: Any, device: Any) -> tuple[Any, Any]:
     return group, mesh
 
 
-def check_mesh(mesh: Any, process_group: object) -> None:
+def check_mesh(mesh: Any, process_group: object, shard_size: int | None) -> None:
     if not isinstance(mesh, dist.DeviceMesh):
         raise TypeError(f"mesh= takes a DeviceMesh, not a {type(mesh).__name__}. Make one with init_device_mesh.")
     if process_group is not None:
         raise ValueError("mesh= and process_group= both say which ranks take part. Pass only one of them.")
+    if shard_size is not None:
+        raise ValueError("mesh= and shard_size= both say which ranks share one copy. Pass only one of them.")
     if mesh.ndim != 1 and sorted(mesh.mesh_dim_names or ()) != ["replicate", "shard"]:
         raise ValueError(
             f"mesh= has the dimensions {mesh.mesh_dim_names or mesh.ndim}. Pass a 1-D mesh, or one whose two "
@@ -64,6 +67,24 @@ def check_mesh(mesh: Any, process_group: object) -> None:
         )
     if mesh.get_coordinate() is None:
         raise ValueError("This rank is not in mesh=. Wrap the model on the mesh's ranks only.")
+
+
+def grid_for(shard_size: int, group: Any) -> Grid:
+    size = dist.get_world_size(group)
+    if size % shard_size:
+        divisors = ", ".join(str(one) for one in range(1, size + 1) if size % one == 0)
+        raise ValueError(f"shard_size={shard_size} does not divide the {size} ranks. Pass one of {divisors}, or None.")
+    return Grid.in_blocks(dist.get_rank(group), size, shard_size)
+
+
+def mesh_like(placement: Placement, group: Any) -> Any:
+    """For weights whose class gathers them itself, and asks for a mesh."""
+    if group is not dist.group.WORLD or placement.grid != grid_for(placement.size, group):
+        raise ValueError(
+            "Weights with a gather of their own, such as float8 ones, need a DeviceMesh of the ranks that share them. "
+            "Pass mesh= in the place of process_group= and shard_size=."
+        )
+    return from_text(None, {"replicate": len(placement.grid.replicas), "shard": placement.size}, placement.device)[1]
 
 
 def tensor_parallel_mesh(params: Mapping[str, Tensor], mesh: Any) -> Any:

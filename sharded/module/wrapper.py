@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -47,6 +46,8 @@ class ShardedModule(nn.Module):
             where they are, and tokens travel to them.
         process_group: None is the default group, which is made if need be.
         mesh: A `DeviceMesh`, in place of `process_group`: 1-D, or with dimensions "replicate" and "shard".
+        shard_size: So many neighbouring ranks share one copy of the state, and the others are replicas. None is all.
+        node_cache: Bytes, or text such as "20GiB", that a rank may spend to keep traffic inside its node.
         device: None is this rank's accelerator, or else the CPU.
         param_dtype: The type to compute in, or a function from a parameter's name to it. Shards keep their own.
         reduce_dtype: The type in which gradients are summed. None is at least float32.
@@ -77,6 +78,8 @@ class ShardedModule(nn.Module):
         experts: bool | Selector | None = None,
         process_group: dist.ProcessGroup | list[list[int]] | None = None,
         mesh: dist.DeviceMesh | Mapping[str, int] | None = None,
+        shard_size: int | None = None,
+        node_cache: int | str | None = None,
         device: torch.device | str | int | None = None,
         param_dtype: arguments.ParamDtype | str | Mapping[str, Any] = None,
         reduce_dtype: torch.dtype | str | None = None,
@@ -96,9 +99,20 @@ class ShardedModule(nn.Module):
         param_dtype, reduce_dtype = text.as_param_dtype(param_dtype), text.as_dtype(reduce_dtype)
         process_group, mesh = meshes.from_text(process_group, mesh, device)
         arguments.require_float("reduce_dtype", reduce_dtype)
-        budgets = parse_bytes(memory_budget), parse_bytes(activation_budget, "activation_budget")
-        options = runtime.Options(stage, reduce_dtype, sync_buffers, static, timeout, cast_inputs, offload, *budgets)
-        options = dataclasses.replace(options, context_parallel=context_parallel)
+        options = runtime.Options(
+            stage=stage,
+            reduce_dtype=reduce_dtype,
+            sync_buffers=sync_buffers,
+            static=static,
+            timeout=timeout,
+            cast_inputs=cast_inputs,
+            offload=offload,
+            memory_budget=parse_bytes(memory_budget),
+            activation_budget=parse_bytes(activation_budget, "activation_budget"),
+            shard_size=shard_size,
+            node_cache=parse_bytes(node_cache, "node_cache"),
+            context_parallel=context_parallel,
+        )
         recomputed_before = module._recomputed if isinstance(module, ShardedModule) else []
         module = module.module if isinstance(module, ShardedModule) else module
         ranks = arguments.ranks_of(process_group, mesh)
@@ -130,7 +144,8 @@ class ShardedModule(nn.Module):
     def no_sync(self, replicas_only: bool = False) -> Iterator[None]:
         """Backwards in this context add up whole gradients on each rank. The next one outside it reduces them.
 
-        With `replicas_only`, gradients are reduced to shards as usual, and only the sum over a mesh's replicas waits.
+        With `replicas_only`, no rank holds whole gradients. Only the sum over replicas waits, and that across nodes
+        as far as `node_cache` has room.
         """
         with _state(self).syncing.turned_off(replicas_only):
             yield

@@ -58,6 +58,7 @@ def wrap(config: WrapConfig, placement: Placement) -> Model:
     # Making a transport needs all of its ranks, which are known to be together at this point.
     for members in (None, *placement.grid):
         coordinator.world.transport(device, coordinator.timeout, members)
+    coordinator.world.route(device, coordinator.timeout, placement.holders)
 
     tensor_parallel = {
         index: (param.device_mesh, param.placements)  # type: ignore[attr-defined]
@@ -86,12 +87,23 @@ def wrap(config: WrapConfig, placement: Placement) -> Model:
     coordinator.wrapped += 1
     model = Model(blueprint, placement, coordinator.wrapped, unique_name)
     model.watch_former_memory(former)
-    if config.experts or (placement.transport().widens and any(unit.reduces_narrow for unit in model.units)):
-        coordinator.run(only(placement.transport().connect_all_to_all()))
+    _connect(model, bool(config.experts))
     by_name = dict(zip(config.params, params, strict=True)) | config.ignored
     attach.attach(model, {id(by_name[name]): kind for name, kind in config.input_types.items()})
     parallel.install(module, model)
     return model
+
+
+def _connect(model: Model, has_experts: bool) -> None:
+    """Make the model's other transports now, and have them take their memory before activations fill the device."""
+    placement, route = model.placement, model.placement.route
+    if model.node_cache is not None:
+        placement.transport(route.neighbours)
+    if model.node_cache is not None or any(unit.reduces_narrow for unit in model.units):
+        for members in route.hops or ():
+            placement.transport(members)
+    for members in [placement.holders] * has_experts + model.all_to_all_groups():
+        model.coordinator.run(only(placement.transport(members).connect_all_to_all()))
 
 
 def _agree_on_meta_names(coordinator: Coordinator, config: WrapConfig) -> set[str]:

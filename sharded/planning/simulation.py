@@ -159,10 +159,10 @@ def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
         raise ValueError("The model has no parameter to train. Leave some unfrozen.")
     optimizer, state = OPTIMIZERS[job.optimizer](trained), model_of(model)
     assert state is not None
-    if job.backend == "gloo" and state.placement.size > 1:
-        transport = state.placement.transport()
-        no_op = _NoOpTransport(transport.group, transport.rank, transport.size, transport.device)
-        state.coordinator.world.replace_transport(state.placement.holders, no_op)
+    if job.backend == "gloo":
+        state.coordinator.world.replace_transports(
+            lambda one: _NoOpTransport(one.group, one.rank, one.size, one.device)
+        )
     _step(job, model, optimizer, Timeline())
 
     models = list(dict.fromkeys([model.module, job.reference or model.module]))
@@ -200,12 +200,11 @@ def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
 
 
 def _all_to_all_bytes(job: Job, state: Model) -> int:
-    """Peers on other hosts share their buffers, and so count for little."""
-    placement = state.placement
-    exchanges_gradients = placement.transport().widens and any(unit.reduces_narrow for unit in state.units)
-    if job.backend != "nccl" or not (exchanges_gradients or job.options.get("experts")):
-        return 0
-    return nccl.all_to_all_bytes(len(state.coordinator.world.on_this_host(placement.holders)) - 1)
+    """For experts, only the peers on this host count. Those on other hosts share their buffers."""
+    world, groups = state.coordinator.world, state.all_to_all_groups()
+    if job.options.get("experts") and state.placement.holders not in groups:
+        groups.append(tuple(world.on_this_host(state.placement.holders)))
+    return sum(nccl.all_to_all_bytes(world.hosts_of(members)) for members in groups) if job.backend == "nccl" else 0
 
 
 def _traffic(models: list[nn.Module]) -> list[int]:

@@ -19,6 +19,7 @@ from sharded.coordinator import Coordinator
 from sharded.errors import ShardedError
 from sharded.isolation import Isolated
 from sharded.layout import as_bytes
+from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.unit import Unit, Whole
 from sharded.runtime.weights import POINTER_NOTE, Weight, take_aliases
 from sharded.schedule import Report
@@ -36,8 +37,8 @@ class _PointerNote:
 
 
 class Edits:
-    def __init__(self, coordinator: Coordinator, versions: Versions) -> None:
-        self._coordinator, self._versions = coordinator, versions
+    def __init__(self, coordinator: Coordinator, versions: Versions, node_cache: NodeCache | None) -> None:
+        self._coordinator, self._versions, self._node_cache = coordinator, versions, node_cache
         self._reads: dict[int, int] = {}  # For each parameter whose pointer is taken: the uses that only read it.
         self._written: set[int] = set()  # Parameters that a check has found written through their pointer.
 
@@ -80,6 +81,8 @@ class Edits:
             # Comparing makes the host wait for a GPU. bitsandbytes' layers convert their bias in every forward.
             compares = used.is_cpu or (is_seen and used.dtype is whole.unit.compute_types[at])
             has_changed = _copy_rows(param, Tensor.detach(used), compares)
+            if self._node_cache is not None:
+                self._node_cache.follow_edit(index, Tensor.detach(used))
             if compares:
                 fingerprint = _fingerprint(used)
                 self._coordinator.note(("edit", whole.unit.model, index, fingerprint, is_counted or has_changed))

@@ -3,9 +3,10 @@
 Note [Where a gradient waits]
     under `no_sync`     whole, as a sum on `.grad`, so that `zero_grad` drops it either way
     waiting             whole, until the plan starts its batch
-    in flight           averaged among the holders, then among the replicas, then copied to the host if offloaded
+    in flight           averaged in the node, then among all holders, then among the replicas, then offloaded
     reduced             as rows, until the closing meeting has said whether any rank had a gradient at all
-    deferred            in `.grad`, under `no_sync(replicas_only=True)`, until it is summed over the replicas
+    deferred            under `no_sync(replicas_only=True)`: as a node's sum in the node cache if it has room, or else
+                        in `.grad`, until it is summed over the replicas
 
     The parameter's next reduce includes a sum under `no_sync`, and a deferred one. Until then, using `.grad` raises.
 """
@@ -21,9 +22,10 @@ import torch
 from torch import Tensor
 
 from sharded import torch_internals
-from sharded.comm import Stages, Wait, record_on
+from sharded.comm import StagedReduce, Stages, Wait, record_on
 from sharded.coordinator import collectives
 from sharded.errors import ShardedError
+from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.unit import BoundBatch, Unit
 from sharded.schedule import Key, Report
 from sharded.tensor import LOCAL, Placement, Shard, ShardedParameter, Versions
@@ -74,9 +76,10 @@ class Gradients:
         placement: Placement,
         versions: Versions,
         syncing: Syncing,
+        node_cache: NodeCache | None,
     ) -> None:
         self._model, self._places, self._ignored, self._placement = model, places, ignored, placement
-        self._versions, self._syncing = versions, syncing
+        self._versions, self._syncing, self._node_cache = versions, syncing, node_cache
         self._params = [unit.params[at] for _, (unit, at) in sorted(places.items())]
         self._coordinator, self._replicated = placement.coordinator, len(placement.grid.replicas) > 1
         self._captured: dict[int, Shard] = {}  # By the parameter's id: the results of the last `torch.autograd.grad`.
@@ -85,7 +88,7 @@ class Gradients:
         self._unaveraged = 0  # The ignored parameters with a gradient of this rank's own, as bits.
         self._waiting: dict[Key, dict[int, Tensor | None]] = {}
         self._reduced: _Reduced | None = None
-        self._with_replicas = False  # Whether the reduces of the open backward go on to the replicas.
+        self._completes = True  # Whether the reduces of the open backward go all the way, and defer nothing.
 
     @property
     def syncing(self) -> bool:
@@ -98,6 +101,10 @@ class Gradients:
         moved = {old: indices[id(param)] for old, param in enumerate(earlier._params) if id(param) in indices}
         self._summed = {moved[index] for index in earlier._summed if index in moved}
         self._deferred = {moved[index] for index in earlier._deferred if index in moved}
+        if self._node_cache is not None and earlier._node_cache is not None:
+            self._node_cache.sums = {
+                moved[index]: one for index, one in earlier._node_cache.sums.items() if index in moved
+            }
         if earlier._unaveraged:
             self._unaveraged = (1 << len(self._ignored)) - 1
 
@@ -114,9 +121,8 @@ class Gradients:
         """What decides the reduces of a backward, apart from its graph."""
         return self.syncing, self._syncing.among_replicas, bool(self._summed), bool(self._deferred), self._unaveraged
 
-    def defers_replicas(self) -> bool:
-        """Not if there are hooks, which must see each backward's average."""
-        return self._replicated and not self._syncing.among_replicas and not self.hooked()
+    def defers(self) -> bool:
+        return (self._replicated or self._node_cache is not None) and not self._syncing.among_replicas
 
     def require_reduced(self, params: list[Tensor]) -> None:
         """Before an optimizer steps `params`."""
@@ -139,6 +145,8 @@ class Gradients:
     def accumulate(self, unit: Unit, grads: dict[int, Tensor | None]) -> None:
         for at, whole in grads.items():
             if whole is not None:
+                if unit.members[at] in self._deferred:
+                    self._forget_if_zeroed(unit.members[at])
                 state = ensure_gradient(unit.params[at]).alias_state
                 if state.unreduced is None or state.unreduced is _DEFERRED:
                     state.unreduced = whole.to(unit.sum_types[at], copy=True)
@@ -152,7 +160,7 @@ class Gradients:
         assert reduced is not None
         for at, whole in grads.items():
             index = unit.members[at]
-            has_earlier = index in self._summed or (index in self._deferred and self._with_replicas)
+            has_earlier = index in self._summed or (index in self._deferred and self._completes)
             if has_earlier and not reduced.capturing and (grad := unit.params[at].gradient) is not None:
                 if index in self._deferred and unit.params[at].gradient_hooks[0]:
                     raise ShardedError(
@@ -188,9 +196,25 @@ class Gradients:
                 hooked_on_any_rank |= statement[2]
         self._reduced = _Reduced(capturing, hooked_on_any_rank)
         self._versions.begin_backward()
-        # A gradient that the user has zeroed is no longer deferred.
-        self._deferred = {index for index in self._deferred if _is_unreduced(self._params[index])}
-        self._with_replicas = self._replicated and (capturing or ("defer replicas", self._model) not in merged)
+        if self._deferred or self._node_cache is not None:
+            self._forget_zeroed()
+        # Hooks must see each backward's average.
+        self._completes = capturing or bool(hooked_on_any_rank) or ("defer", self._model) not in merged
+
+    def _forget_zeroed(self) -> None:
+        for index in list(self._deferred):
+            self._forget_if_zeroed(index)
+        if (cache := self._node_cache) is not None:
+            cache.free_room_of_frozen()
+            # Sums that never became a gradient: of a backward that failed, or zeros for a parameter that no rank used.
+            cache.sums = {index: one for index, one in cache.sums.items() if index in self._deferred}
+
+    def _forget_if_zeroed(self, index: int) -> None:
+        """A gradient that the user has zeroed is no longer deferred."""
+        if not _is_unreduced(self._params[index]):
+            self._deferred.remove(index)
+            if self._node_cache is not None:
+                self._node_cache.sums.pop(index, None)
 
     def start(self, batch: BoundBatch) -> Stages[None]:
         """All ranks go through the same stages, also those that have nothing to add or whose backward has failed."""
@@ -199,16 +223,37 @@ class Gradients:
             grads = self._waiting.pop(key, {})
             wholes += map(grads.get, positions)
             grads.clear()
-        totals = yield from batch.buckets.average(wholes)
-        if self._with_replicas:
-            if self._deferred:
-                self._include_deferred(batch.indices, batch.buckets.rows(totals))
+        if self._node_cache is not None and isinstance(batch.buckets, StagedReduce):
+            totals = yield from self._average_with_node_sums(self._node_cache, batch, wholes)
+            if totals is None:
+                return
+        else:
+            totals = yield from batch.buckets.average(wholes)
+        if self._completes and self._deferred:
+            self._include_deferred(batch.indices, batch.buckets.rows(totals))
+        if self._completes and self._replicated:
             yield self._average_among_replicas(totals)
         totals = batch.buckets.as_stored(totals)
         if (stream := self._placement.stream_for(list(map(LOCAL, batch.params)))) is not None:
             totals = yield from stream.download(totals)
         if self._reduced is not None:
             self._collect(self._reduced, batch.indices, batch.buckets.rows(totals))
+
+    def _average_with_node_sums(
+        self, cache: NodeCache, batch: BoundBatch, wholes: list[Tensor | None]
+    ) -> Stages[list[Tensor] | None]:
+        """The totals, with the sums that have waited for this reduce. None if these sums now wait in their turn."""
+        buckets: StagedReduce = batch.buckets
+        if not self._completes and cache.admits_sums(batch):
+            sums = yield from buckets.within_node(wholes)
+            cache.add_sums(batch.indices, buckets.node_sums(sums))
+            return None
+        is_capturing = self._reduced is None or self._reduced.capturing
+        if not self._completes or is_capturing or cache.sums.keys().isdisjoint(batch.indices):
+            return (yield from buckets.average(wholes))
+        sums = yield from buckets.within_node(wholes)
+        cache.move_sums_into(batch.indices, buckets.node_sums(sums))
+        return (yield from buckets.across_nodes(sums))
 
     def take_rows(self, unit: Unit, rows: dict[int, Tensor], got: list[int]) -> Stages[None]:
         """The later stages of a reduce, for experts. The exchange of tokens has averaged their rows among the holders.
@@ -220,7 +265,7 @@ class Gradients:
         rows.clear()
         if (home := self._coordinator.home.stream) is not None:
             record_on(home, totals)  # The experts may have run on another stream.
-        if self._with_replicas:
+        if self._completes and self._replicated:
             self._include_deferred(indices, totals)
             yield self._average_among_replicas(totals)
         totals = [total.to(shard.dtype) for total, shard in zip(totals, shards, strict=True)]
@@ -244,8 +289,9 @@ class Gradients:
                 self._deferred.remove(index)
                 if (grad := self._params[index].gradient) is not None:
                     self._reduced.got |= 1 << index
-                    own.add_(grad.local.to(own.device))
-                    grad.local.zero_()
+                    if self._replicated:
+                        own.add_(grad.local.to(own.device))
+                        grad.local.zero_()
                     if grad.alias_state.unreduced is _DEFERRED:
                         grad.alias_state.unreduced = None
 
@@ -286,7 +332,7 @@ class Gradients:
     def _hand_in_earlier_sums(self, reduced: _Reduced) -> None:
         """For the parameters that this backward has not reached, last unit first."""
         due = set(self._summed)
-        if self._with_replicas:
+        if self._completes and self._deferred:
             due |= {index for index in self._deferred if not reduced.got >> index & 1}
         units = {self._places[index][0] for index in due}
         for unit in sorted(units, key=lambda unit: unit.number, reverse=True):
@@ -306,7 +352,7 @@ class Gradients:
             # `.grad` may also hold averages of earlier backwards. All ranks have those, so they stay the same.
             collectives.average(self._coordinator, self._placement.device, [whole.grad for whole in wholes])  # type: ignore[misc]
         got = merged.get(("got", self._model), 0)
-        return functools.partial(self._deliver, reduced, got, self._replicated and not self._with_replicas)
+        return functools.partial(self._deliver, reduced, got, not self._completes)
 
     def take_captured(self) -> dict[int, Shard]:
         captured, self._captured = self._captured, {}
@@ -334,14 +380,15 @@ class Gradients:
                 for hook in list(param.gradient_hooks[1].values()):
                     hook(param)
         if is_deferred:
-            self._defer_replicas(got)
+            self._defer(got)
 
-    def _defer_replicas(self, got: int) -> None:
+    def _defer(self, got: int) -> None:
+        in_node = self._node_cache.sums if self._node_cache is not None else {}
         for index, param in enumerate(self._params):
-            if got >> index & 1 and param.gradient is not None:
+            if got >> index & 1 and (index in in_node or (self._replicated and param.gradient is not None)):
                 self._deferred.add(index)
-                if param.gradient.alias_state.unreduced is None:
-                    param.gradient.alias_state.unreduced = _DEFERRED
+                if (state := ensure_gradient(param).alias_state).unreduced is None:
+                    state.unreduced = _DEFERRED
 
     def _through_hooks(self, rows: list[Average], watched: bool) -> list[Average]:
         """Run the hooks, last parameter first as in autograd.

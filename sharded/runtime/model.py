@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,9 +48,20 @@ _BATCHES_A_UNIT = 16
 _COPIES = Counter[tuple[str, int]]()  # Made so far, by the unique_name and the write count of their original.
 
 
+class Totals(NamedTuple):
+    """Of all models on the process group."""
+
+    meetings: int
+    plan_misses: int
+    wait_seconds: float
+    operator_gathers: int
+    bytes_within_nodes: int
+    bytes_across_nodes: int
+
+
 @dataclass
 class Counts:
-    baseline: tuple[int, int, float, int]  # The model's `totals` when counting began.
+    baseline: Totals  # The model's `totals` when counting began.
     gathers: Counter[str] = field(default_factory=Counter)  # By unit.
     reduces: Counter[str] = field(default_factory=Counter)
     bytes_gathered: int = 0
@@ -134,10 +145,11 @@ class Model(ModelState):
     def reset_counts(self) -> None:
         self.counts = Counts(self.totals())
 
-    def totals(self) -> tuple[int, int, float, int]:
-        """Meetings, plan misses, seconds of waiting, and gathers by operators, of all models on the process group."""
-        group = self.coordinator
-        return group.meetings, group.schedule.misses, group.wait_seconds, self.placement.operator_gathers.total()
+    def totals(self) -> Totals:
+        group, by_operators = self.coordinator, self.placement.operator_gathers.total()
+        return Totals(
+            group.meetings, group.schedule.misses, group.wait_seconds, by_operators, *group.world.bytes_sent()
+        )
 
     def units_to_pin(self) -> list[Unit]:
         """Those that may stay whole through a method that calls the model many times."""
@@ -186,6 +198,8 @@ class Model(ModelState):
         self._wait_for_uploads()
         with self.coordinator.door.lock:
             self.wholes.invalidate()
+            if self.node_cache is not None:
+                self.node_cache.drop(indices)
         if self.aliases:
             self.aliases.before_write([self.params[index] for index in indices])
 
@@ -206,6 +220,8 @@ class Model(ModelState):
 
     def note_alias(self, index: int) -> None:
         self.wholes.note_alias(self.params[index])
+        if self.node_cache is not None:
+            self.node_cache.note_alias(index)
         self._wait_for_uploads()
 
     def note_whole(self, index: int, whole: Tensor) -> None:
@@ -235,15 +251,21 @@ class Model(ModelState):
     def statements(self, request: Request | None) -> list[Statement]:
         verb = "" if request is None else request.verb
         found = self.versions.statements(verb)
+        if self.node_cache is not None:
+            found.append(("node cache", self.id, *self.node_cache.statement()))
         if verb not in BACKWARDS:
             return found
         if not self.coordinator.world.alone:
             found.append(("trainable", self.id, self.trainable()))
             if hooked := self.gradients.hooked():
                 found.append(("hooks", self.id, hooked))
-        if self.gradients.defers_replicas():
-            found.append(("defer replicas", self.id))
+        if self.gradients.defers():
+            found.append(("defer", self.id))
         return found
+
+    def hear_every_meeting(self, merged: Report) -> None:
+        if self.node_cache is not None:
+            self.node_cache.hear(one[2:] for one in merged if one[:2] == ("node cache", self.id))
 
     def hear(self, merged: Report, before_write: bool) -> None:
         self.versions.hear(merged, before_write)
@@ -255,7 +277,7 @@ class Model(ModelState):
         if (bound := self._batches.get(batch)) is None:
             if len(self._batches) > _BATCHES_A_UNIT * len(self.units):
                 self._batches.clear()
-            bound = self._batches[batch] = BoundBatch(batch, self.units)
+            bound = self._batches[batch] = BoundBatch(batch, self.units, self.node_cache is not None)
         counts = self.counts.reduces if bound.op in REDUCES else self.counts.gathers
         for name in bound.names:
             counts[name] += 1
@@ -307,6 +329,8 @@ class Model(ModelState):
 
     def start_over(self) -> None:
         self.versions.start_over()
+        if self.node_cache is not None:
+            self.node_cache.start_over()
         self._wait_for_uploads()  # The buffers of a gather that was given up may be used again.
 
     def measure(self) -> tuple[int, dict[str, int]]:

@@ -21,6 +21,8 @@ class Options:
     memory_budget: int | None = None
     activation_budget: int | None = None
     context_parallel: int = 1
+    shard_size: int | None = None
+    node_cache: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.stage, int) or self.stage not in (2, 3):
@@ -43,7 +45,10 @@ class Options:
                 f"context_parallel={self.context_parallel!r} will not do. Pass the number of ranks that split one "
                 "batch, or 1 for none."
             )
-        if self.context_parallel > 1:  # The ranks of a group meet in any case, to compare their batches.
+        if self.shard_size is not None and (type(self.shard_size) is not int or self.shard_size < 1):
+            raise ValueError(f"shard_size={self.shard_size!r} is not a number of ranks. Pass one such as 8, or None.")
+        # With these the ranks meet in any case: to compare their batches, or to keep their caches alike.
+        if self.context_parallel > 1 or self.node_cache:
             object.__setattr__(self, "static", False)
 
 

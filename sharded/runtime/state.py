@@ -14,6 +14,7 @@ from sharded import torch_internals
 from sharded.layout import UnitLayout
 from sharded.runtime.aliases import Aliases
 from sharded.runtime.gradients import Gradients, Syncing
+from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.options import Options
 from sharded.runtime.progress import Progress
 from sharded.runtime.tree import Tree
@@ -56,10 +57,22 @@ class ModelState:
         self.places = {index: (unit, at) for unit in self.units for at, index in enumerate(unit.members)}
         self.versions = new_versions()
         self.aliases.lay_out(self.units)
-        self.wholes = Wholes(self.units, self.placement, self.options, self.versions)
+        self.node_cache = cache = self._new_node_cache()
+        self.wholes = Wholes(self.units, self.placement, self.options, self.versions, cache)
         self.gradients = Gradients(
-            id, self.places, dict(blueprint.ignored), self.placement, self.versions, self.syncing
+            id, self.places, dict(blueprint.ignored), self.placement, self.versions, self.syncing, cache
         )
+
+    def _new_node_cache(self) -> NodeCache | None:
+        """None if it could save nothing, since all holders are on one node."""
+        nodes = set(self.coordinator.world.hosts_of(self.placement.holders))
+        room = self.options.node_cache
+        return NodeCache(room, self.params, self.placement) if room and len(nodes) > 1 else None
+
+    def all_to_all_groups(self) -> list[tuple[int, ...]]:
+        """The sets of ranks among which its gradients travel by all-to-all."""
+        items = [unit.item("narrow reduce", at) for unit, at in self.places.values() if unit.reduces_narrow]
+        return self.placement.all_to_all_groups(items)
 
     def saved_weight(self, unit: Unit, at: int, exact: bool, record: ForwardRecord | None) -> Tensor:
         """The whole of a weight that a forward has saved. `exact` is the shard's own type, not the compute type."""

@@ -73,7 +73,9 @@ class Unit:
         if op in ("gather", "fetch"):
             return GatherItem(cut, stored, self.compute_types[at] if op == "gather" else stored)
         sent = self.sum_types[at] if op == "reduce" else self._narrow_types[at]
-        return ReduceItem(cut, sent, self.sum_types[at], stored)
+        # A node's sums have the range of float32, which bfloat16 shares and float16 lacks.
+        may_round = sent is torch.bfloat16 and self._asked_sum_type is None
+        return ReduceItem(cut, sent, self.sum_types[at], stored, sent if may_round else None)
 
     def entry(self, op: str, mask: int) -> Entry:
         if (op, mask) not in self._entries:
@@ -117,7 +119,7 @@ class Whole:
 class BoundBatch:
     """A batch of the plan with its parameters looked up. A model keeps these, since the same come at every step."""
 
-    def __init__(self, batch: Batch, units: Sequence[Unit]) -> None:
+    def __init__(self, batch: Batch, units: Sequence[Unit], with_node_sums: bool) -> None:
         self.op = batch[0].entry.op
         self.names = [units[key.entry.unit].name for key in batch]
         self.label = ", ".join(self.names)
@@ -132,14 +134,15 @@ class BoundBatch:
             for place, (unit, at) in enumerate(members)
             if self.op == "gather" and at in unit.extended
         }
-        items = tuple(
+        self.items: tuple[Any, ...] = tuple(
             unit.item(self.op, at)._replace(cut=Cut((0,), placement.size))
             if place in self.extended
             else unit.item(self.op, at)
             for place, (unit, at) in enumerate(members)
         )
-        self.buckets: Any = placement.gather_for(items) if is_gather else placement.reduce_for(items)
-        narrow = is_gather or placement.transport().widens
+        items = self.items
+        self.buckets: Any = placement.gather_for(items) if is_gather else placement.reduce_for(items, with_node_sums)
+        narrow = is_gather or placement.route.widens or placement.route.hops is not None
         self.sent_bytes = sum(item.cut.numel * (item.dtype if narrow else item.summed).itemsize for item in items)
         self.spans: dict[Key, slice] = {}  # Where each key's parameters are among all.
         end = 0

@@ -29,6 +29,7 @@ from sharded import torch_internals
 from sharded.comm import Stages, all_at_once
 from sharded.runtime.activations import Activations
 from sharded.runtime.edits import Edits
+from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.options import Options
 from sharded.runtime.unit import BoundBatch, Unit, Whole
 from sharded.schedule import Key
@@ -77,9 +78,12 @@ class Binding:
 
 
 class Wholes:
-    def __init__(self, units: list[Unit], placement: Placement, options: Options, versions: Versions) -> None:
+    def __init__(
+        self, units: list[Unit], placement: Placement, options: Options, versions: Versions, cache: NodeCache | None
+    ) -> None:
         self._units, self._placement, self._options, self._versions = units, placement, options, versions
-        self.edits = Edits(placement.coordinator, versions)
+        self._node_cache = cache
+        self.edits = Edits(placement.coordinator, versions, cache)
         self.keeps_only_the_last = options.stage == 3 and options.memory_budget is None
         self.bindings: dict[Unit, Binding] = {}
         # The window has two parts: the units that were used since the last gather, and those used just before it.
@@ -115,6 +119,8 @@ class Wholes:
             wholes = yield from self._gather_with_extensions(batch, shards, sizes)
         elif batch.op == "fetch" and any(param.spec.part for param in batch.params):
             wholes = yield from all_at_once([param.spec.gather(param.local) for param in batch.params])
+        elif self._node_cache is not None and batch.op == "gather":
+            wholes = yield from self._node_cache.gather(batch, shards)
         else:
             wholes = yield from batch.buckets.run(shards, self._placement.stream_for(shards))
         return {key: wholes[span] for key, span in batch.spans.items()}
@@ -126,7 +132,10 @@ class Wholes:
         for at, (extension, dtype) in batch.extended.items():
             transfers.append(extension.gather(batch.params[at], dtype, sizes))
             shards[at] = shards[at].new_empty(0)
-        transfers.append(batch.buckets.run(shards, self._placement.stream_for(shards)))
+        if self._node_cache is None:
+            transfers.append(batch.buckets.run(shards, self._placement.stream_for(shards)))
+        else:
+            transfers.append(self._node_cache.gather(batch, shards))
         *extended, wholes = yield from all_at_once(transfers)
         for at, whole in zip(batch.extended, extended, strict=True):
             wholes[at] = whole

@@ -12,7 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.comm import CopyStream, Gather, GatherItem, Grid, Reduce, ReduceItem, Stages, Transport
+from sharded.comm import (
+    CopyStream,
+    Gather,
+    GatherItem,
+    Grid,
+    Reduce,
+    ReduceItem,
+    Route,
+    StagedReduce,
+    Stages,
+    Transport,
+)
 from sharded.coordinator import Coordinator
 from sharded.layout import Cut
 
@@ -39,6 +50,7 @@ class Placement:
         # Cached, so that units of the same shapes work out their buckets' layout only once.
         self._gathers: Callable[..., Gather] = functools.lru_cache(_CACHED_LISTS)(Gather)
         self._reduces: Callable[..., Reduce] = functools.lru_cache(_CACHED_LISTS)(Reduce)
+        self._staged_reduces: Callable[..., Reduce] = functools.lru_cache(_CACHED_LISTS)(StagedReduce)
 
     @classmethod
     def of(cls, coordinator: Coordinator, device: torch.device, grid: Grid | None = None) -> Placement:
@@ -49,18 +61,46 @@ class Placement:
         """The transport among `members`, by default the holders. The first use makes it, so all must come together."""
         return self.coordinator.world.transport(self.device, self.coordinator.timeout, members or self.holders)
 
-    def gather_for(self, items: tuple[GatherItem, ...]) -> Gather:
-        return self._gathers(self.transport(), items)
+    @property
+    def route(self) -> Route:
+        """The first use finds it, so all ranks must come together."""
+        return self.coordinator.world.route(self.device, self.coordinator.timeout, self.holders)
 
-    def reduce_for(self, items: tuple[ReduceItem, ...]) -> Reduce:
-        return self._reduces(self.transport(), items)
+    @functools.cached_property
+    def _ranks_a_hop(self) -> int:
+        hosts = Counter(self.coordinator.world.hosts_of(self.holders))
+        return min(hosts.values()) if len(hosts) > 1 else 1
+
+    def gather_for(self, items: tuple[GatherItem, ...]) -> Gather:
+        return self._gathers(self.transport(), items, self._ranks_a_hop)
+
+    def reduce_for(self, items: tuple[ReduceItem, ...], with_node_sums: bool = False) -> Reduce:
+        """Stages pay only for gradients that are narrower than their sum, or if the node's sums are to wait."""
+        route = self.route
+        if route.hops is not None and (with_node_sums or any(item.dtype is not item.summed for item in items)):
+            return self._staged_reduces(self.transport(), tuple(map(self.transport, route.hops)), items)
+        return self._reduces(self.transport(), items, route.widens)
+
+    def all_to_all_groups(self, items: Sequence[ReduceItem]) -> list[tuple[int, ...]]:
+        """The sets of ranks among which such gradients travel by all-to-all."""
+        narrow, hops = [item for item in items if item.dtype is not item.summed], self.route.hops
+        if not narrow or hops is None:
+            return [self.holders] if narrow and self.route.widens else []
+        groups = [hops.node] if self.transport(hops.node).widens else []
+        if len(hops.near) > 1 and any(item.across for item in narrow):
+            groups.append(hops.near)
+        return groups
 
     def stream_for(self, shards: Sequence[Tensor]) -> CopyStream | None:
         """The stream for copies between these rows and the device, if any of them is offloaded."""
         return self.copy_stream if self.copy_stream is not None and any(map(_IS_CPU, shards)) else None
 
-    def gather(self, items: tuple[GatherItem, ...], shards: Sequence[Tensor]) -> Stages[list[Tensor]]:
-        return self.gather_for(items).run(shards, self.stream_for(shards))
+    def gather(
+        self, items: tuple[GatherItem, ...], shards: Sequence[Tensor], among: tuple[int, ...] | None = None
+    ) -> Stages[list[Tensor]]:
+        """`among` are the ranks that have the rows, if those are not the holders."""
+        buckets = self.gather_for(items) if among is None else self._gathers(self.transport(among), items)
+        return buckets.run(shards, self.stream_for(shards))
 
     def stack(self, value: Tensor) -> Stages[Tensor]:
         """All-gather `value` along a new first dimension, over the ranks that hold one full copy of the model."""

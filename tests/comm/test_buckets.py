@@ -114,15 +114,14 @@ def test_large_tensors_of_several_types_and_layouts_are_cast_as_they_travel_toge
     ranks.run(program, world=2)
 
 
-@pytest.mark.parametrize(
-    ("backend", "expected"),
-    [("sim", ["all_to_all of BFloat16"] * 2), ("sim-hosts", ["reduce_scatter (sum) of Float"])],
-)
-def test_narrow_gradients_are_exchanged_within_a_host_and_reduced_in_float32_across_hosts(ranks, expected):
+@pytest.mark.parametrize(("backend", "buckets"), [("sim", 2), ("sim-hosts", 1)])
+def test_narrow_gradients_are_exchanged_as_they_are(ranks, buckets):
+    expected = ["all_to_all of BFloat16"] * buckets
+
     def program():
         here, wholes = placement(), [torch.ones(1024, 1024, dtype=BF16), torch.ones(16, dtype=BF16)]
         packed = weakref.ref(wholes[1])
-        buckets = here.reduce_for(tuple(ReduceItem(Cut.of(whole, 2), BF16, F32, F32) for whole in wholes))
+        buckets = here.reduce_for(tuple(ReduceItem(Cut.of(whole, 2), BF16, F32, F32, BF16) for whole in wholes))
         transfer = Transfer(buckets.average(wholes))
         issued = simulator.unwaited_collectives()
         assert packed() is None

@@ -48,8 +48,8 @@ def test_gradients_are_those_of_a_cast_model_summed_in_float32(ranks, stage, dty
     ranks.run(program, world=3)
 
 
-@pytest.mark.parametrize(("backend", "saving"), [("gloo", 2), ("sim", 2), ("sim-hosts", 1)])
-def test_half_the_bytes_move(ranks, saving):
+@pytest.mark.parametrize("backend", ["gloo", "sim", "sim-hosts"])
+def test_half_the_bytes_move(ranks):
     def moved(**options):
         model = sharded.ShardedModule(layers(), **options)
         model(data()).sum().backward()
@@ -58,7 +58,7 @@ def test_half_the_bytes_move(ranks, saving):
 
     def program():
         gathered, reduced = moved()
-        assert moved(param_dtype=torch.bfloat16) == (gathered // 2, reduced // saving)
+        assert moved(param_dtype=torch.bfloat16) == (gathered // 2, reduced // 2)
         assert moved(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16) == (gathered // 2, reduced // 2)
 
     ranks.run(program)

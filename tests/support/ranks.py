@@ -50,6 +50,7 @@ class Ranks:
         strict                  NCCL's path with CPU tensors and no buffers of the backend's own, to count memory
         renamed                 NCCL's path on gloo under another name, whose groups are real enough for `DTensor`
         sim, sim-hosts          NCCL's path on the simulated device: on one host, and with a host for each rank
+        sim-nodes, gloo-nodes   the simulated device, and gloo's messages, with two ranks on each host
         nccl, gloo-cuda         with tensors on a GPU
         """
         return Ranks(self._pools, backend, self._timeout, self._plain_twice, self._worlds)

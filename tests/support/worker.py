@@ -29,8 +29,8 @@ import torch.distributed as dist
 from sharded.tensor import placement
 from tests import simulator
 
-BACKENDS = ("gloo", "collectives", "strict", "renamed")
-SIM_BACKENDS = ("sim", "sim-hosts")
+BACKENDS = ("gloo", "collectives", "strict", "renamed", "gloo-nodes")
+SIM_BACKENDS = ("sim", "sim-hosts", "sim-nodes")
 GPU_BACKENDS = ("nccl", "gloo-cuda")
 DEVICE_BACKENDS = (*SIM_BACKENDS, *GPU_BACKENDS)  # On these, new tensors are made on the device.
 DUMP_STACKS = signal.SIGUSR1
@@ -83,7 +83,8 @@ def serve(pipe: Connection, rank: int, world: int, backend: str, folder: Path, o
 def _join_group(rank: int, world: int, backend: str, folder: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.pop("SHARDED_TRANSPORT", None)
-    os.environ["GROUP_RANK"] = str(rank if backend.endswith("-hosts") else 0)  # By which torchrun tells hosts apart.
+    ranks_a_host = {"hosts": 1, "nodes": 2}.get(backend.partition("-")[2], world)
+    os.environ["GROUP_RANK"] = str(rank // ranks_a_host)  # By which torchrun tells hosts apart.
     if backend == "collectives":
         os.environ["SHARDED_TRANSPORT"] = backend
     if backend == "strict":

@@ -17,7 +17,6 @@ from sharded.comm import Stages, Transport
 from sharded.errors import ShardedError
 from sharded.layout import Assignment, Cut, as_bytes
 from sharded.runtime.unit import Unit
-from sharded.torch_internals import FakeTensor
 
 
 @functools.lru_cache(64)
@@ -116,11 +115,10 @@ class Route:
         placement, each = self._model.placement, math.prod(rows.shape[1:]) * rows.element_size()
         arrived = rows.new_empty(sum(from_each), *rows.shape[1:])
         self._model.counts.bytes_exchanged += (sum(to_each) - to_each[placement.rank]) * each
-        if type(rows) is not FakeTensor:
-            into, sent = as_bytes(arrived), as_bytes(rows)
-            bytes_from, bytes_to = [count * each for count in from_each], [count * each for count in to_each]
-            stages = _all_to_all(placement.transport(), into, sent, bytes_from, bytes_to)
-            placement.coordinator.run(stages, "exchange", self._unit.name)
+        into, sent = as_bytes(arrived), as_bytes(rows)
+        bytes_from, bytes_to = [count * each for count in from_each], [count * each for count in to_each]
+        stages = _all_to_all(placement.transport(), into, sent, bytes_from, bytes_to)
+        placement.coordinator.run(stages, "exchange", self._unit.name)
         return arrived
 
 
