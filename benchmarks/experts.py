@@ -11,27 +11,22 @@ from __future__ import annotations
 import argparse
 import os
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
-from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import sharded
 from benchmarks import fakes, llama, report
-from sharded import torch_internals, trees
+from sharded import torch_internals
 
 SYSTEMS = ("sharded-experts", "sharded-3", "fsdp2")
 
 
 def moved(system: str, world_size: int, tokens: int, config: transformers.MixtralConfig) -> int:
     wholes: list[int] = []
-
-    def note(outputs: Any, inputs: Any) -> None:
-        wholes.append(max(sum(one.nbytes for one in trees.leaves(side, Tensor)) for side in (outputs, inputs)))
 
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(min(8, world_size))), fakes.group(world_size) as listeners:
         mesh = dist.init_device_mesh("cpu", (world_size,))
@@ -42,7 +37,7 @@ def moved(system: str, world_size: int, tokens: int, config: transformers.Mixtra
                     fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(llama.COMPUTE, torch.float32))
             else:
                 sharded.ShardedModule(model, experts=system == "sharded-experts", param_dtype=llama.COMPUTE)
-            listeners.append(note)
+            listeners.append(lambda group, size: wholes.append(size))
             ids = torch.zeros(1, tokens, dtype=torch.int64)
             model(ids, labels=ids, use_cache=False).loss.backward()
             if system == "fsdp2":

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded import trees
+
 # The methods of a process group, under their present and their older names.
 GATHERS = ("all_gather_single", "all_gather_single_coalesced", "_allgather_base", "allgather_into_tensor_coalesced")
 REDUCES = (
@@ -20,12 +22,13 @@ REDUCES = (
 )
 
 Move = Callable[[Tensor, Tensor, Any], None]  # Is given an output, an input, and the collective's options.
-Listener = Callable[[Any, Any], None]  # Is given a collective's outputs and inputs.
+Swap = Callable[[Any, Any], None]  # Is given an all-to-all's outputs and inputs.
+Listener = Callable[[dist.ProcessGroup, int], None]  # Is given a collective's group, and its whole buffers' bytes.
 
 
 @contextlib.contextmanager
 def group(
-    size: int, stock: bool = False, gather: Move | None = None, reduce: Move | None = None, swap: Listener | None = None
+    size: int, stock: bool = False, gather: Move | None = None, reduce: Move | None = None, swap: Swap | None = None
 ) -> Iterator[list[Listener]]:
     """Torch's fake group as the default one. Unless it is `stock`, a collective does only what is given here.
 
@@ -37,9 +40,9 @@ def group(
     def method(name: str) -> Callable[..., Any]:
         move = gather if name in GATHERS else reduce if name in REDUCES else None
 
-        def collective(_: Any, outputs: Any, inputs: Any, options: Any = None) -> Any:
+        def collective(own: Any, outputs: Any, inputs: Any, options: Any = None) -> Any:
             for listener in listeners:
-                listener(outputs, inputs)
+                listener(own, max(sum(one.nbytes for one in trees.leaves(side, Tensor)) for side in (outputs, inputs)))
             if swap is not None and name == "alltoall":
                 swap(outputs, inputs)
             if move is not None:

@@ -31,8 +31,9 @@ _LAUNCHES = itertools.count()
 
 
 class Node(NamedTuple):
-    """A network of one rank's own: the words that run a command in it, and its interface to the others."""
+    """A network of some ranks' own: its number, the words that run a command in it, and its interface to the others."""
 
+    number: int
     inside: tuple[str, ...]
     interface: str
 
@@ -67,7 +68,7 @@ def unwinding_on_termination() -> Iterator[None]:
 def launch(function: str, ranks: int, device: str, *, nodes: Sequence[Node] = (), **arguments: Any) -> Any:
     """Call `function(device, **arguments)`, named as "module:name", on fresh ranks. Returns the first one's result.
 
-    With `nodes`, each rank runs on its own.
+    `nodes` has the node of each rank.
     """
     return launch_together(function, ranks, device, [arguments], nodes)[0]
 
@@ -102,6 +103,7 @@ def _start(order: dict[str, Any], place: dict[str, str], node: Node | None, pipe
     if node:
         command = [*node.inside, *command]
         environment |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": node.interface}
+        environment["GROUP_RANK"] = str(node.number)
     with Path(order["folder"], f"{place['RANK']}.log").open("w") as log:
         return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, pass_fds=pipes)
 

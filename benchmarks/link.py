@@ -1,4 +1,4 @@
-"""Two network namespaces with a delayed wire between them, and with no route to anywhere else.
+"""Two network namespaces with a delayed or a slow wire between them, and with no route to anywhere else.
 
 The delay is the kernel's netem where there is one, and otherwise vde's wirefilter, which runs in user space.
 """
@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from benchmarks.launch import ROOT, Node, under_torchrun, unwinding_on_termination
 
 ADDRESSES, INTERFACE, PORT = ("192.0.2.1", "192.0.2.2"), "wire", 29400
-NETEM_MTU, VDE_MTU = 9000, 2000  # wirefilter passes no frame over 2 KiB.
+VETH_MTU, VDE_MTU = 9000, 2000  # wirefilter passes no frame over 2 KiB.
 PROBE_BYTES = 8 * 2**20
 TIMEOUT_SECONDS = 60
 
@@ -48,6 +48,24 @@ class Link(NamedTuple):
 @contextlib.contextmanager
 def delayed(milliseconds: float) -> Iterator[Link]:
     """A link that holds each packet back this long, in either direction. Nothing of it outlasts the block."""
+    with _two_nodes() as (nodes, stack):
+        if _has_netem(nodes[0]):
+            kind = _join_by_veth(nodes, "netem", "delay", f"{milliseconds}ms", "limit", 100_000)
+        else:
+            kind = _join_by_vde(nodes, milliseconds, stack)
+        yield _brought_up(nodes, kind)
+
+
+@contextlib.contextmanager
+def slow(megabits: int) -> Iterator[Link]:
+    """A link that carries so many bits a second in either direction. Traffic inside a node does not pass it."""
+    with _two_nodes() as (nodes, _):
+        kind = _join_by_veth(nodes, "tbf", "rate", f"{megabits}mbit", "burst", "256kb", "latency", "200ms")
+        yield _brought_up(nodes, kind)
+
+
+@contextlib.contextmanager
+def _two_nodes() -> Iterator[tuple[list[Node], contextlib.ExitStack]]:
     if under_torchrun():
         raise Unavailable("it starts its own ranks, so it needs plain python in place of torchrun")
     if sys.platform != "linux" or os.geteuid() != 0:
@@ -60,16 +78,15 @@ def delayed(milliseconds: float) -> Iterator[Link]:
         for name in names:
             stack.callback(subprocess.run, ["ip", "netns", "delete", name], capture_output=True)
             _run("ip", "netns", "add", name)
-        nodes = [Node(("ip", "netns", "exec", name), INTERFACE) for name in names]
-        if _has_netem(nodes[0]):
-            kind = _join_by_netem(nodes, names[1], milliseconds)
-        else:
-            kind = _join_by_vde(nodes, names[1], milliseconds, stack)
-        for node, address in zip(nodes, ADDRESSES, strict=True):
-            _run(*node.inside, "ip", "address", "add", f"{address}/24", "dev", INTERFACE)
-            for interface in ("lo", INTERFACE):
-                _run(*node.inside, "ip", "link", "set", interface, "up")
-        yield Link(nodes, kind)
+        yield [Node(number, ("ip", "netns", "exec", name), INTERFACE) for number, name in enumerate(names)], stack
+
+
+def _brought_up(nodes: list[Node], kind: str) -> Link:
+    for node, address in zip(nodes, ADDRESSES, strict=True):
+        _run(*node.inside, "ip", "address", "add", f"{address}/24", "dev", INTERFACE)
+        for interface in ("lo", INTERFACE):
+            _run(*node.inside, "ip", "link", "set", interface, "up")
+    return Link(nodes, kind)
 
 
 def _has_netem(node: Node) -> bool:
@@ -81,16 +98,16 @@ def _has_netem(node: Node) -> bool:
     return True
 
 
-def _join_by_netem(nodes: list[Node], second: str, milliseconds: float) -> str:
+def _join_by_veth(nodes: list[Node], *discipline: Any) -> str:
+    second = nodes[1].inside[-1]
     _run(*nodes[0].inside, "ip", "link", "add", INTERFACE, "type", "veth", "peer", "name", INTERFACE, "netns", second)
     for node in nodes:
-        _run(*node.inside, "ip", "link", "set", INTERFACE, "mtu", NETEM_MTU)
-        netem = ("netem", "delay", f"{milliseconds}ms", "limit", 100_000)
-        _run(*node.inside, "tc", "qdisc", "add", "dev", INTERFACE, "root", *netem)
-    return f"netem, MTU {NETEM_MTU}"
+        _run(*node.inside, "ip", "link", "set", INTERFACE, "mtu", VETH_MTU)
+        _run(*node.inside, "tc", "qdisc", "add", "dev", INTERFACE, "root", *discipline)
+    return f"{discipline[0]}, MTU {VETH_MTU}"
 
 
-def _join_by_vde(nodes: list[Node], second: str, milliseconds: float, stack: contextlib.ExitStack) -> str:
+def _join_by_vde(nodes: list[Node], milliseconds: float, stack: contextlib.ExitStack) -> str:
     """wirefilter makes two taps on the first node, and one then moves to the second."""
     if not shutil.which("wirefilter"):
         raise Unavailable("it needs tc and a kernel with netem, or vde's wirefilter (apt-get install vde-wirefilter)")
@@ -107,7 +124,7 @@ def _join_by_vde(nodes: list[Node], second: str, milliseconds: float, stack: con
         if wirefilter.poll() is not None or time.monotonic() > deadline:
             raise Unavailable(f"wirefilter made no taps, for which it needs /dev/net/tun: {Path(log.name).read_text()}")
         time.sleep(0.05)
-    _run(*nodes[0].inside, "ip", "link", "set", "far", "netns", second)
+    _run(*nodes[0].inside, "ip", "link", "set", "far", "netns", nodes[1].inside[-1])
     _run(*nodes[1].inside, "ip", "link", "set", "far", "name", INTERFACE)
     for node in nodes:
         _run(*node.inside, "ip", "link", "set", INTERFACE, "mtu", VDE_MTU, "txqueuelen", 10_000)

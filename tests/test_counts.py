@@ -17,9 +17,20 @@ def test_large_tensors_are_neither_packed_nor_unpacked():
     assert found["written"] < 4  # Half of each whole is this rank's to cast in, and half of the sum its to keep.
 
 
-def test_across_hosts_no_count_is_above_fsdp2s():
-    found = counts.added(["sharded-3", "fsdp2"], 64, width=256, layers=3)
-    assert all(found["sharded-3"][name] <= found["fsdp2"][name] for name in found["fsdp2"]), found
+def test_across_hosts_a_block_takes_fewer_calls_and_bytes_than_fsdp2s_and_one_more_collective():
+    ours, theirs = counts.added(["sharded-3", "fsdp2"], 64, width=512, layers=2).values()
+    assert all(ours[name] < theirs[name] for name in ("calls", "written", "sent", "across")), (ours, theirs)
+    assert ours["kernels"] <= 7 and ours["collectives"] <= theirs["collectives"] + 1
+
+
+def test_across_hosts_no_whole_gradient_is_copied_to_float32():
+    found = counts.added(["sharded-3"], 32, width=1024, layers=2)["sharded-3"]
+    assert found["written"] < 4 and found["across"] <= 6
+
+
+def test_with_a_node_cache_each_byte_crosses_once_a_step():
+    found = counts.added(["sharded-3", "sharded-3-cache"], 32, width=256, layers=2, micro_batches=4)
+    assert found["sharded-3"]["across"] <= 24 and found["sharded-3-cache"]["across"] <= 4
 
 
 @pytest.mark.parametrize(("model", "world_size"), [("8B", 8), ("70B", 64), ("70B", 1024)])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sharded
+from benchmarks import rounding
 from sharded.comm import ReduceItem, nccl, route
 from sharded.layout import Cut
 from sharded.runtime import model_of
@@ -49,6 +50,16 @@ def test_a_nodes_mean_is_rounded_once_and_only_in_bfloat16(ranks):
                 torch.testing.assert_close(own, cut.take((first + second) / 2, here.rank), rtol=1e-6, atol=1e-7)
 
     ranks.run(program, world=4)
+
+
+def test_the_benchmark_of_rounding_has_the_librarys_arithmetic(ranks):
+    def program():
+        here, by_rank = placement(), torch.stack([wholes_of(rank, BF16)[0] for rank in range(4)])
+        cut = Cut.of(by_rank[0], 4)
+        (rows,) = reduce(here, [ReduceItem(cut, BF16, F32, F32, BF16)], [by_rank[here.rank]])
+        assert rows.equal(cut.take(rounding.in_two_stages(by_rank, ranks_a_node=2), here.rank))
+
+    ranks.on("sim-nodes").run(program, world=4)
 
 
 @pytest.mark.parametrize("backend", ["sim-nodes"])

@@ -19,8 +19,6 @@ import sharded
 from tests.properties.models import WIDTH, Design, Planted, Route, build, draw_design, draw_route, parameter_names, some
 from tests.scenarios.models import FusedLoss, saved_and_loaded
 
-RANKS = 3
-
 
 @dataclass
 class Program:
@@ -34,7 +32,7 @@ class Program:
         return "reentrant" in self.enclosing
 
 
-def draw_program(rng: random.Random) -> Program:
+def draw_program(rng: random.Random, ranks: int = 3) -> Program:
     designs = [draw_design(rng)]
     layers = len(designs[0].hidden)
     if rng.random() < 0.2 and len((second := draw_design(rng)).hidden) >= layers:
@@ -44,7 +42,7 @@ def draw_program(rng: random.Random) -> Program:
     names = parameter_names(layers)
 
     def by_rank(draw):
-        return [draw() for _ in range(RANKS)] if differing else [draw()] * RANKS
+        return [draw() for _ in range(ranks)] if differing else [draw()] * ranks
 
     def route(planted: str | None = None, enclosing: tuple[str, ...] = enclosing) -> Route:
         moves = draw_route(rng, layers, enclosing)
@@ -75,15 +73,15 @@ def draw_program(rng: random.Random) -> Program:
         "edit": (1, lambda: (rng.choice(names),)),
         "remember": (1, lambda: ()),
         "restore": (1, lambda: ()),
-        "before_a_barrier": (1, lambda: (rng.randrange(RANKS), routes(2, enclosing=()), coin())),
-        "log": (2, lambda: (rng.randrange(RANKS), some(rng, names, 0.1, 0.3))),
-        "save": (1, lambda: (rng.randrange(RANKS), coin())),
+        "before_a_barrier": (1, lambda: (rng.randrange(ranks), routes(2, enclosing=()), coin())),
+        "log": (2, lambda: (rng.randrange(ranks), some(rng, names, 0.1, 0.3))),
+        "save": (1, lambda: (rng.randrange(ranks), coin())),
         "keep": (2, lambda: (by_rank(coin),)),
         "blend": (2, lambda: ()),
         "save_kept": (2, lambda: ()),
-        "save_in_a_thread": (1, lambda: (rng.randrange(RANKS),)),
-        "watch_a_step": (1, lambda: (rng.randrange(RANKS), rng.choice(names))),
-        "write_safetensors": (1, lambda: (rng.randrange(RANKS),)),
+        "save_in_a_thread": (1, lambda: (rng.randrange(ranks),)),
+        "watch_a_step": (1, lambda: (rng.randrange(ranks), rng.choice(names))),
+        "write_safetensors": (1, lambda: (rng.randrange(ranks),)),
         "average_by_hand": (1, lambda: (some(rng, names, 0.3), coin())),
         "edit_entry": (1, lambda: (rng.choice(names),)),
         "draw_again": (1, lambda: (rng.choice(names), rng.randrange(100))),

@@ -72,8 +72,8 @@ def test_a_random_program_gives_the_plain_result_and_leaves_nothing_behind(ranks
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
 def test_so_it_does_on_two_nodes_with_a_cache_of_any_size(ranks, seed):
-    program, thresholds, *_ = draw_case(seed + 10**6)
-    room = random.Random(seed).choice([400, 2000, 2**20])
+    rng = random.Random(seed)
+    program, thresholds, room = draw_program(rng, ranks=4), draw_case(seed)[1], rng.choice([400, 2000, 2**20])
     print(f"node_cache={room}, with {thresholds}\n{pprint.pformat(program, width=120, compact=True)}")
     loop = functools.partial(run_and_check_leftovers, program, thresholds)
     backend = "sim-nodes" if seed % 2 else "gloo-nodes"
