@@ -23,7 +23,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -71,11 +70,11 @@ def count(system: str, world_size: int, shape: Shape, micro_batches: int = 1) ->
     """Of one step of a system, or of "plain"."""
     tally, sending = Tally(), Tally()
 
-    def note(group: dist.ProcessGroup, size: int) -> None:
+    def note(ranks: list[int], size: int) -> None:
         sending.collectives += 1
         sending.sent += size
-        here = sum(rank < NODE for rank in dist.get_process_group_ranks(group))
-        if here < group.size():
+        here = sum(rank < NODE for rank in ranks)
+        if here < len(ranks):
             sending.across += size * NODE // here
 
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(min(NODE, world_size))), fakes.group(world_size) as listeners:

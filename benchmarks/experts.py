@@ -37,7 +37,7 @@ def moved(system: str, world_size: int, tokens: int, config: transformers.Mixtra
                     fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(llama.COMPUTE, torch.float32))
             else:
                 sharded.ShardedModule(model, experts=system == "sharded-experts", param_dtype=llama.COMPUTE)
-            listeners.append(lambda group, size: wholes.append(size))
+            listeners.append(lambda ranks, size: wholes.append(size))
             ids = torch.zeros(1, tokens, dtype=torch.int64)
             model(ids, labels=ids, use_cache=False).loss.backward()
             if system == "fsdp2":

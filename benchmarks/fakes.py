@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded import trees
+from sharded import torch_internals, trees
 
 # The methods of a process group, under their present and their older names.
 GATHERS = ("all_gather_single", "all_gather_single_coalesced", "_allgather_base", "allgather_into_tensor_coalesced")
@@ -23,7 +23,7 @@ REDUCES = (
 
 Move = Callable[[Tensor, Tensor, Any], None]  # Is given an output, an input, and the collective's options.
 Swap = Callable[[Any, Any], None]  # Is given an all-to-all's outputs and inputs.
-Listener = Callable[[dist.ProcessGroup, int], None]  # Is given a collective's group, and its whole buffers' bytes.
+Listener = Callable[[list[int], int], None]  # Is given a collective's ranks, and its whole buffers' bytes.
 
 
 @contextlib.contextmanager
@@ -36,13 +36,20 @@ def group(
     """
     dist.init_process_group("fake", rank=0, world_size=size)
     finished, listeners = dist.all_reduce(torch.zeros(1), async_op=True), list[Listener]()
+    unlisted, new_unlisted_group = dict[str, list[int]](), torch_internals.new_unlisted_group
+
+    def new_group(name: str, store: Any, ranks: list[int], *others: Any) -> Any:
+        """torch does not know the ranks of the library's groups."""
+        unlisted[(made := new_unlisted_group(name, store, ranks, *others)).group_name] = ranks
+        return made
 
     def method(name: str) -> Callable[..., Any]:
         move = gather if name in GATHERS else reduce if name in REDUCES else None
 
         def collective(own: Any, outputs: Any, inputs: Any, options: Any = None) -> Any:
             for listener in listeners:
-                listener(own, max(sum(one.nbytes for one in trees.leaves(side, Tensor)) for side in (outputs, inputs)))
+                size = max(sum(one.nbytes for one in trees.leaves(side, Tensor)) for side in (outputs, inputs))
+                listener(unlisted.get(own.group_name) or dist.get_process_group_ranks(own), size)
             if swap is not None and name == "alltoall":
                 swap(outputs, inputs)
             if move is not None:
@@ -56,6 +63,7 @@ def group(
 
     try:
         with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(torch_internals, "new_unlisted_group", new_group))
             for name in () if stock else (*GATHERS, *REDUCES, "alltoall"):
                 if hasattr(dist.ProcessGroup, name):
                     patches.enter_context(mock.patch.object(dist.ProcessGroup, name, method(name)))
