@@ -212,6 +212,22 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
     vars(module)[MODULE_TABLES[0]] = table
 
 
+def _call_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [table for name, table in vars(module).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))]
+
+
+def call_hooks_of(module: nn.Module) -> list[Any]:
+    """The module's own forward and backward hooks, of all kinds."""
+    return [hook for table in _call_hook_tables(module) for hook in table.values()]
+
+
+def remove_call_hooks(module: nn.Module, defined_in: str) -> None:
+    """Those from one file. A copy of a module has the hooks, but not their handles."""
+    for table in _call_hook_tables(module):
+        for key in [key for key, hook in table.items() if getattr(hook, "__module__", None) == defined_in]:
+            del table[key]
+
+
 def has_load_hooks(optimizer: Any) -> bool:
     return any(hooks for name, hooks in vars(optimizer).items() if "load_state_dict" in name)
 

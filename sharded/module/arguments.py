@@ -22,6 +22,7 @@ from sharded.module.wrapping import WrapConfig
 from sharded.recompute import is_recomputed
 from sharded.runtime import Model, Options, adapters, casting, model_of
 from sharded.runtime.experts import CONVENTION, is_from_transformers, misfit
+from sharded.runtime.long_context import chunking
 from sharded.tensor import ActsAsWhole, Placement, Shard, extensions, packed
 from sharded.tensor.interchange import is_dtensor
 
@@ -61,6 +62,8 @@ def check(
     config = WrapConfig(module, options, params, ignored, layouts, [types.get(name) for name in params], inputs)
     config.experts = with_experts
     _require_units_fit_budget(config)
+    if options.chunk_tokens is not None:
+        chunking.require_something_to_chunk(module)
     config.meta_names, config.earlier = meta_tensors.names_on_meta(module), earlier
     for name in (name for name, param in ignored.items() if isinstance(param, Shard)):
         raise ValueError(

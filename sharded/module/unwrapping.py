@@ -12,6 +12,7 @@ from sharded.module import meta_tensors
 from sharded.module.wrapping import replace_parameters
 from sharded.recompute import undo_recompute
 from sharded.runtime import Model, attach
+from sharded.runtime.long_context import chunking, offloading
 from sharded.tensor import ShardedParameter, extensions, packed, restore_parameter
 
 
@@ -62,5 +63,7 @@ def make_plain(model: Model, to_meta: Collection[Tensor] = ()) -> None:
         if dtensors:
             replace_parameters(module, dtensors)
         if attach.table_of(module) is not None:
+            chunking.uninstall(module)
+            offloading.uninstall(module)
             attach.detach(module)
         packed.put_together(module)

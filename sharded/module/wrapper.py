@@ -20,7 +20,9 @@ from sharded.module import arguments, deferred_init, foreign, meshes, text
 from sharded.module.wrapping import wrap
 from sharded.recompute import recompute as turn_on_recomputation
 from sharded.recompute import recompute_on_demand
+from sharded.recompute.state import ModuleState
 from sharded.runtime import attach
+from sharded.runtime.long_context import chunking, offloading
 from sharded.runtime.options import check_timeout
 from sharded.tensor import MisplacedShard, Shard, interchange
 from sharded.tensor.versions import digest_of
@@ -60,6 +62,8 @@ class ShardedModule(nn.Module):
             with each submodule, None for the modules' own initializers, or a list, each filling what is left.
         offload: Keep shards, gradients and optimizer state in host memory.
         memory_budget: Bytes, or text such as "4GiB", of whole weights that stage 3 may keep for the backward.
+        chunk_tokens: The head with its loss, and feed-forward layers, take so many tokens at a time.
+        offload_activations: Keep what a forward saves in host memory until the backward needs it.
         sync_buffers: Give all ranks rank zero's buffers before each training forward, as DDP does.
         static: A promise that all ranks run alike, which saves the meetings once the plans have settled.
         timeout: Seconds that a rank waits for the others before it raises `DesyncError`.
@@ -90,6 +94,8 @@ class ShardedModule(nn.Module):
         init: deferred_init.Init = None,
         offload: bool = False,
         memory_budget: int | str | None = None,
+        chunk_tokens: int | None = None,
+        offload_activations: bool = False,
         sync_buffers: bool = True,
         static: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
@@ -112,6 +118,8 @@ class ShardedModule(nn.Module):
             shard_size=shard_size,
             node_cache=parse_bytes(node_cache, "node_cache"),
             context_parallel=context_parallel,
+            chunk_tokens=chunk_tokens,
+            offload_activations=offload_activations,
         )
         recomputed_before = module._recomputed if isinstance(module, ShardedModule) else []
         module = module.module if isinstance(module, ShardedModule) else module
@@ -125,6 +133,10 @@ class ShardedModule(nn.Module):
         if arguments.take_subclasses_apart(config, placement, process_group, mesh):
             config = arguments.check(module, options, units, ignore, param_dtype, experts, ranks)
         deferred_init.initialize(wrap(config, placement), config, sources)
+        if chunk_tokens is not None:
+            chunking.install(module, ModuleState)
+        if offload_activations:
+            offloading.install(module)
         for inner in recomputed:
             turn_on_recomputation(inner)
         for inner in on_demand:

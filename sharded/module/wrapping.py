@@ -16,7 +16,7 @@ from sharded.errors import ShardedError
 from sharded.layout import Cut, Part, UnitLayout
 from sharded.module import meta_tensors
 from sharded.runtime import Blueprint, Model, Options, attach, experts
-from sharded.runtime.long_context import parallel
+from sharded.runtime.long_context import chunking, offloading, parallel
 from sharded.runtime.tree import Tree
 from sharded.tensor import ParamInfo, Placement, ShardedParameter, Spec, adopting, optimizers, packed, shard_parameter
 from sharded.tensor.extensions import cut_for
@@ -128,6 +128,8 @@ def _take_over(earlier: Model, config: WrapConfig) -> dict[int, Any]:
     earlier.retire("This model has been wrapped again. Run its forward again.")
     for module in earlier.tree.alive().values():
         if (table := attach.table_of(module)) is not None and table.model is earlier:
+            chunking.uninstall(module)
+            offloading.uninstall(module)
             attach.detach(module)
     return {positions[key]: how for key, how in held.items() if key in positions}
 

@@ -3,6 +3,7 @@
 options, tree        what was asked for, and the user's modules
 unit                 parameters that travel together
 weights              what `self.weight` is in a forward
+deferred             a tensor that is computed only when it is used
 casting, inputs      the type and the device of a call's inputs
 aliases              plain tensors that are kept in a weight's place
 adapters, four_bit   what PEFT does to stacked experts and to 4-bit layers

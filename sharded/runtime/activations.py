@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from sharded import torch_internals
 from sharded.coordinator import Coordinator
@@ -25,11 +25,11 @@ BYTES = "sharded_bytes"  # On a storage that stands for more memory than its own
 class _Held:
     """One storage. It counts for as long as any saved tensor refers to this."""
 
-    __slots__ = ("__weakref__", "size", "total")
+    __slots__ = ("__weakref__", "size", "storage", "total")
 
-    def __init__(self, size: int, total: list[int]) -> None:
-        self.size, self.total = size, total
-        total[0] += size
+    def __init__(self, storage: UntypedStorage, total: list[int]) -> None:
+        self.storage, self.size, self.total = weakref.ref(storage), getattr(storage, BYTES, storage.nbytes()), total
+        total[0] += self.size
 
     def __del__(self) -> None:
         self.total[0] -= self.size
@@ -46,8 +46,9 @@ class Activations:
     def hold(self, tensor: Tensor) -> object:
         """For a tensor that autograd saves. Keep the result with it."""
         storage = tensor.untyped_storage()
-        if (held := self._held.get(id(storage))) is None:
-            held = self._held[id(storage)] = _Held(getattr(storage, BYTES, storage.nbytes()), self._total)
+        held = self._held.get(id(storage))
+        if held is None or held.storage() is not storage:  # One that was offloaded has left its id to another.
+            held = self._held[id(storage)] = _Held(storage, self._total)
             if self._added is None:
                 self._fit()
             else:

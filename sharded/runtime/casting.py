@@ -107,13 +107,13 @@ def hooks_for(root: nn.Module, types: Mapping[int, torch.dtype]) -> Iterator[tup
         # Two kinds of module compute with their weights themselves although they have children.
         is_layer = isinstance(module, nn.MultiheadAttention) or parametrize.is_parametrized(module)
         is_layer = is_layer or next(module.children(), None) is None
-        if is_layer and (id(module) not in casting_itself or _is_layer_of_torch(module)):
+        if is_layer and (id(module) not in casting_itself or is_layer_of_torch(module)):
             params = [param for param in module.parameters() if id(param) in types]
             if dtype := most_common_type(params, [types[id(param)] for param in params]):
-                yield module, CastInputs(dtype, _is_layer_of_torch(module))
+                yield module, CastInputs(dtype, is_layer_of_torch(module))
 
 
-def _is_layer_of_torch(module: nn.Module) -> bool:
+def is_layer_of_torch(module: nn.Module) -> bool:
     return any(kind is not nn.Module and kind.__module__.startswith("torch.nn.") for kind in type(module).__mro__)
 
 

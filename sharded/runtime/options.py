@@ -23,6 +23,8 @@ class Options:
     context_parallel: int = 1
     shard_size: int | None = None
     node_cache: int | None = None
+    chunk_tokens: int | None = None
+    offload_activations: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.stage, int) or self.stage not in (2, 3):
@@ -34,10 +36,14 @@ class Options:
             raise ValueError(
                 "memory_budget= is for stage 3, since stage 2 keeps every unit whole. Pass only one of them."
             )
+        if self.chunk_tokens is not None and (type(self.chunk_tokens) is not int or self.chunk_tokens < 1):
+            raise ValueError(
+                f"chunk_tokens={self.chunk_tokens!r} will not do. Pass a number of tokens such as 4096, or None."
+            )
         check_timeout(self.timeout)
         object.__setattr__(self, "stage", int(self.stage))  # They may be of a subclass, such as an enum's or numpy's.
         object.__setattr__(self, "timeout", float(self.timeout))
-        for name in ("sync_buffers", "static", "cast_inputs", "offload"):
+        for name in ("sync_buffers", "static", "cast_inputs", "offload", "offload_activations"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name}={getattr(self, name)!r} is not a switch. Pass True or False.")
         if type(self.context_parallel) is not int or self.context_parallel < 1:

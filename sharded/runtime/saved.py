@@ -147,15 +147,20 @@ class SavingHooks(graph.saved_tensors_hooks):
             if outer is not None:
                 return outer[1](value)
             if version_of(value) != version:  # Hooks turn off autograd's own check.
-                raise RuntimeError(
-                    f"{_EDITED}: a {value.dtype} tensor of shape {list(value.shape)} is at version "
-                    f"{version_of(value)}; expected version {version} instead. Use an operator that is not in place."
-                )
+                raise edited(value.dtype, value.shape, version_of(value), version)
             return value
 
         vars(pack).update(outer=outer, record=record, saves_weights=True)
         torch_internals.hide_from_selective_recomputation(pack, outer)
         super().__init__(torch_internals.never_compiled(pack), torch_internals.never_compiled(unpack))
+
+
+def edited(dtype: torch.dtype, shape: Iterable[int], version: int, expected: int) -> RuntimeError:
+    """Autograd's error for a saved tensor that has been edited."""
+    return RuntimeError(
+        f"{_EDITED}: a {dtype} tensor of shape {list(shape)} is at version {version}; expected version {expected} "
+        "instead. Use an operator that is not in place."
+    )
 
 
 def are_ours(hooks: tuple[Any, Any]) -> bool:

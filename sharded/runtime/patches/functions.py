@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from sharded.errors import ShardedError
 from sharded.runtime import aliases, casting
+from sharded.runtime.deferred import Deferred
 from sharded.runtime.patches.mechanism import replaced
 from sharded.runtime.unit import MARK
 from sharded.runtime.weights import parameter_of, stand_for, take_aliases
@@ -33,6 +34,8 @@ def _applying(stock: Any) -> Any:
     @never_compiled
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = stock.__get__(None, _saving_its_weight(cls) if _is_4bit_product(cls, args) else cls)
+        if any(isinstance(one, Deferred) for one in args):
+            args = tuple(one.whole() if isinstance(one, Deferred) else one for one in args)
         args = casting.cast_beside_weights(args)
         params = {id(one): one for one in args if type(one) in PARAMETER_TYPES and one.owner() is not None}
         if not params:
