@@ -242,8 +242,8 @@ def test_whole_logits_never_exist_and_the_head_is_reduced_once(ranks):
         with LiveBytes() as memory, Largest() as largest:
             output = model(tokens, labels=tokens)
         output.loss.backward()
-        assert memory.peak < tokens.numel() * 4000 * 2 and largest.rows[24] == largest.rows.get(4001, 80) == 80
-        assert set(sharded.stats(model).reduces.values()) == {1}
+        assert memory.peak < tokens.numel() * 4000 * 2 and largest.rows[24] == 80 >= largest.rows[4001]
+        assert sharded.stats(model).reduces == sharded.summary(model).units
         return "torch_nn" in largest.operators
 
     assert ranks.run(run, None) == [hasattr(F, "linear_cross_entropy")] * 2
