@@ -243,7 +243,7 @@ def test_whole_logits_never_exist_and_the_head_is_reduced_once(ranks):
             output = model(tokens, labels=tokens)
         output.loss.backward()
         assert memory.peak < tokens.numel() * 4000 * 2 and largest.rows[24] == 80 >= largest.rows[4001]
-        assert sharded.stats(model).reduces == sharded.summary(model).units
+        assert set(sharded.stats(model).reduces_by_unit.values()) == {1}
         return "torch_nn" in largest.operators
 
     assert ranks.run(run, None) == [hasattr(F, "linear_cross_entropy")] * 2

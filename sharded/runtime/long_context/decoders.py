@@ -23,6 +23,7 @@ from sharded.errors import ShardedError
 from sharded.runtime.long_context import masks
 from sharded.runtime.long_context.calls import SplitForward, forward_of, refusal
 from sharded.runtime.long_context.group import Group
+from sharded.runtime.long_context.logits import DeferredLogits
 from sharded.runtime.long_context.probe import Probe
 from sharded.runtime.long_context.split import Split, running
 from sharded.runtime.patches import attention, hold
@@ -185,7 +186,7 @@ class HeadForward(SplitForward):
         kept, tokens = given.get("logits_to_keep", 0), _tokens(given)
         if self._head_can_split is False or given.keys() - known or not isinstance(kept, int) or kept or tokens is None:
             return False
-        if getattr(group.model.options, "chunk_tokens", None) and not torch.is_grad_enabled():
+        if group.model.options.chunk_tokens and not torch.is_grad_enabled():
             return False  # Logits are then made only if they are read, as an evaluation's metrics do.
         is_text_only = module.config.get_text_config() is module.config and given["labels"].shape == tokens.shape[:2]
         stock_loss = importlib.import_module("transformers.loss.loss_utils").ForCausalLMLoss
@@ -293,7 +294,15 @@ def _whole(split: Split, batch: int, tensor: Tensor, name: str) -> Tensor:
 
 
 def _whole_logits(split: Split, logits: Tensor) -> Tensor:
-    return split.whole(logits, "the logits")
+    """Each rank must decide alike, though one may have a token fewer than the others."""
+    size, most = split.group.model.options.chunk_tokens, -(-split.length // split.group.size)
+    if size is None or len(logits) * most <= size:
+        return split.whole(logits, "the logits")
+    problem = (
+        "Under context_parallel= and chunk_tokens=, a training call with labels computes no logits: each rank has only "
+        "its own tokens. To read logits, call the model without labels, or under torch.no_grad()."
+    )
+    return DeferredLogits(problem, (len(logits), split.length, *logits.shape[2:]), logits.dtype, logits.device)
 
 
 def _trial_tokens(decoder: Any, group: Group, length: int) -> Tensor:

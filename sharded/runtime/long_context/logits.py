@@ -112,10 +112,6 @@ class DeferredLogits(Deferred):
     def __init__(self, *_: Any) -> None:
         pass
 
-    def refusing(self, shape: Any, message: str) -> DeferredLogits:
-        """Logits of another shape, whose use raises an error with this message."""
-        return DeferredLogits(message, shape, self.dtype, self.device)
-
     def has_loss(self) -> bool:
         """Whether a loss has been taken from the same call of the head."""
         return not isinstance(self._state, _Recipe) or self._state.call.has_loss
