@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sharded import cli
-from sharded.checking import loops
+from sharded.checking import loops, timing
 from sharded.comm import reduce, transports
 from tests.jobs.torchrun import HANG_SECONDS, Torchrun
 
@@ -64,13 +64,13 @@ def test_a_reduce_that_is_wrong_on_one_rank_fails_the_check_on_all(ranks):
 
 def test_a_wrong_reduce_of_large_weights_alone_fails_the_check(ranks):
     def program():
-        real = reduce._OwnBuckets.start
+        real = reduce.OwnBuckets.start
 
         def wrong(self, wholes):
             return real(self, [None if whole is None else whole * 2 for whole in wholes])
 
         only = {name: loop for name, loop in loops.LOOPS.items() if name.startswith(("stage 3", "large"))}
-        with mock.patch.object(reduce._OwnBuckets, "start", wrong), mock.patch.object(loops, "LOOPS", only):
+        with mock.patch.object(reduce.OwnBuckets, "start", wrong), mock.patch.object(loops, "LOOPS", only):
             return check()
 
     status, rows = ranks.on("sim").run(program)[0]
@@ -84,3 +84,18 @@ def test_an_error_is_in_the_table(ranks):
 
     status, rows = ranks.run(program)[0]
     assert status == 1 and rows["save and load"] == ("OSError: no space left", "FAILED")
+
+
+def test_on_several_nodes_it_times_the_node_cache_and_replicas_beside_fsdp2(ranks):
+    def program():
+        tiny = timing.Workload(loops.SHAPE._replace(layers=1), 8, torch.float32, 1)
+        with (
+            mock.patch.multiple(timing, workload_for=lambda device: tiny, ROUNDS=1, WARMUP=1),
+            mock.patch.object(loops, "LOOPS", {"a node cache": loops.LOOPS["a node cache"]}),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+        ):
+            return cli.main(["check"]), table(output.getvalue())
+
+    status, rows = ranks.on("gloo-nodes").run(program, world=4)[0]
+    timed = ["default options", "node_cache", "shard_size=2", "FSDP2, a copy in each node"]
+    assert status == 0 and all("tokens/s" in rows[name][0] and rows[name][1] == "ok" for name in timed), rows

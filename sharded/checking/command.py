@@ -18,8 +18,10 @@ import torch.distributed as dist
 
 import sharded
 from sharded.checking import loops, timing
+from sharded.comm.devices import host_name
 from sharded.comm.groups import backend_for
 from sharded.comm.roll_call import Absent, roll_call
+from sharded.comm.route import find_route
 from sharded.layout import format_bytes
 
 Row = tuple[str, str, bool | None]  # What, the result, and whether it is right, if it is a check.
@@ -48,6 +50,9 @@ def _check(options: argparse.Namespace) -> int:
         if not options.no_timing:
             with _doing("timing", rows, job):
                 rows += _timings(job)
+            if len(set(hosts := _gather(host_name(), job))) > 1:
+                with _doing("timing across nodes", rows, job):
+                    rows += _timings_across_nodes(job, hosts)
     finally:
         if job.rank == 0:
             print(_table(rows), flush=True)
@@ -126,20 +131,36 @@ def _setting(job: sharded.Job) -> list[Row]:
 
 def _timings(job: sharded.Job) -> list[Row]:
     work = timing.workload_for(job.device)
-    found, compute = timing.time_both(work, job), str(work.compute).removeprefix("torch.")
+    found, compute = timing.time_all(timing.SYSTEMS, work, job), str(work.compute).removeprefix("torch.")
     about = f"Llama's shape, {work.shape.layers} x {work.shape.width}, {compute}, {work.tokens} tokens a rank"
-    rows: list[Row] = [("timed model", about, None)]
-    for system, one in found.items():
-        peak = "" if one.peak_bytes is None else f", peak {format_bytes(one.peak_bytes)}"
-        rate = work.tokens * job.world_size / one.seconds
-        rows.append((system, f"{one.seconds * 1e3:.1f} ms a step, {rate:,.0f} tokens/s{peak}", None))
     ours, theirs = found.values()
-    is_same = abs(ours.loss - theirs.loss) <= SAME_LOSS * max(theirs.loss, 1)
     return [
-        *rows,
+        ("timed model", about, None),
+        *((system, _speed(one, work, job), None) for system, one in found.items()),
         ("speed / FSDP2's", f"{theirs.seconds / ours.seconds:.2f}", None),
-        ("last loss", f"{ours.loss:.4f}, and {theirs.loss:.4f} under FSDP2", is_same),
+        ("last loss", f"{ours.loss:.4f}, and {theirs.loss:.4f} under FSDP2", _have_same_loss(ours, theirs)),
     ]
+
+
+def _timings_across_nodes(job: sharded.Job, hosts: list[object]) -> list[Row]:
+    hops = find_route(tuple(range(job.world_size)), hosts, job.rank, widens=False).hops
+    work = timing.workload_for(job.device)._replace(micro_batches=timing.MICRO_BATCHES_ACROSS_NODES, steps=2)
+    found = timing.time_all(timing.systems_across_nodes(None if hops is None else len(hops.node)), work, job)
+    first = next(iter(found.values()))
+    return [
+        ("across nodes", f"the same model, with {work.micro_batches} micro-batches a step", None),
+        *((system, _speed(one, work, job), _have_same_loss(one, first)) for system, one in found.items()),
+    ]
+
+
+def _speed(found: timing.Timing, work: timing.Workload, job: sharded.Job) -> str:
+    peak = "" if found.peak_bytes is None else f", peak {format_bytes(found.peak_bytes)}"
+    rate = work.tokens * work.micro_batches * job.world_size / found.seconds
+    return f"{found.seconds * 1e3:.1f} ms a step, {rate:,.0f} tokens/s{peak}"
+
+
+def _have_same_loss(ours: timing.Timing, theirs: timing.Timing) -> bool:
+    return abs(ours.loss - theirs.loss) <= SAME_LOSS * max(theirs.loss, 1)
 
 
 def _table(rows: list[Row]) -> str:

@@ -39,7 +39,7 @@ class Run:
         self.model: Any = self._module(self.job)
         if dtype is not None:
             self.model.to(dtype)
-        self._compute_type = options.get("param_dtype")
+        self._compute_type, self._has_node_cache = options.get("param_dtype"), "node_cache" in options
         if self.is_sharded:
             self.model = sharded.ShardedModule(self.model, device=self.job.device, timeout=TIMEOUT, **options)
         else:
@@ -60,7 +60,11 @@ class Run:
         is_cast = self._compute_type is not None and not self.is_sharded
         model = copy.deepcopy(self.model).to(self._compute_type) if is_cast else self.model
         for left in reversed(range(micro_batches)):
-            with model.no_sync() if left and self.is_sharded else contextlib.nullcontext():
+            with (
+                model.no_sync(replicas_only=self._has_node_cache)
+                if left and self.is_sharded
+                else contextlib.nullcontext()
+            ):
                 self.loss(model).backward()
         if not self.is_sharded:
             self._average_gradients([param for param in model.parameters() if param.requires_grad])
@@ -113,13 +117,9 @@ def _save_and_load(run: Run) -> None:
     run.step()
 
 
-def _mesh(job: sharded.Job, replicas: int) -> dist.DeviceMesh:
-    ranks = torch.arange(job.world_size).view(replicas, -1)
-    return dist.DeviceMesh(job.device.type, ranks, mesh_dim_names=("replicate", "shard"))
-
-
 def _on_a_mesh(job: sharded.Job) -> dict[str, Any]:
-    return {"mesh": _mesh(job, replicas=2 if job.world_size % 2 == 0 else 1)}
+    ranks = torch.arange(job.world_size).view(2 if job.world_size % 2 == 0 else 1, -1)
+    return {"mesh": dist.DeviceMesh(job.device.type, ranks, mesh_dim_names=("replicate", "shard"))}
 
 
 def _holders(job: sharded.Job) -> int:
@@ -131,7 +131,7 @@ def _large(job: sharded.Job) -> nn.Module:
 
 
 def _over_few_ranks(job: sharded.Job) -> dict[str, Any]:
-    return {} if job.world_size <= MAX_HOLDERS else {"mesh": _mesh(job, job.world_size // _holders(job))}
+    return {} if job.world_size <= MAX_HOLDERS else {"shard_size": _holders(job)}
 
 
 class Loop(NamedTuple):
@@ -163,6 +163,7 @@ LOOPS = {
     "ranks that disagree": Loop(_disagree),
     "rank zero alone": Loop(_validate_alone),
     "a mesh": Loop(options=_on_a_mesh),
+    "a node cache": Loop(lambda run: run.train(micro_batches=2), lambda job: {"node_cache": "1GiB"}),
     "save and load": Loop(_save_and_load),
 }
 

@@ -12,6 +12,7 @@ from typing import Any
 from sharded.planning.simulation import Forecast
 
 CHOSEN = {"stage": 3, "memory_budget": None, "activation_budget": None, "recompute": False, "offload": False}
+CHOSEN |= {"shard_size": None, "node_cache": None}
 """The options that the search sets, with their defaults."""
 
 MAX_BATCH = 2**20
@@ -27,7 +28,7 @@ class Search:
     def forecast(self, batch: int, options: Options) -> Forecast:
         return self._simulate(batch, tuple((CHOSEN | options).items()))
 
-    def _room(self, batch: int, options: Options) -> int:
+    def room(self, batch: int, options: Options) -> int:
         """Bytes to spare on the device. Negative if it does not fit there, or on the host."""
         forecast = self.forecast(batch, options)
         if forecast.host_peak > self._host_room:
@@ -41,18 +42,18 @@ class Search:
         return None
 
     def _best_with(self, batch: int, base: Options) -> Options | None:
-        if (room := self._room(batch, base)) >= 0:
-            guesses = [{"stage": 2}, {"memory_budget": _rounded(room)}]
-            usable = guesses[: 1 + (_rounded(room) >= self.forecast(batch, base).largest_unit)]
-            return next((base | one for one in usable if self._room(batch, base | one) >= 0), base)
+        if (room := self.room(batch, base)) >= 0:
+            guesses = [{"stage": 2}, {"memory_budget": rounded(room)}]
+            usable = guesses[: 1 + (rounded(room) >= self.forecast(batch, base).largest_unit)]
+            return next((base | one for one in usable if self.room(batch, base | one) >= 0), base)
         everything = base | {"recompute": True}
-        if self._room(batch, everything) < 0:
+        if self.room(batch, everything) < 0:
             return None
         budget = self.forecast(batch, base).saved
         for _ in range(3):  # A recomputation needs room of its own, so the first guess may be too high.
-            if (budget := _rounded(budget + room)) <= self.forecast(batch, everything).saved:
+            if (budget := rounded(budget + room)) <= self.forecast(batch, everything).saved:
                 break
-            if (room := self._room(batch, base | {"activation_budget": budget})) >= 0:
+            if (room := self.room(batch, base | {"activation_budget": budget})) >= 0:
                 return base | {"activation_budget": budget}
             budget = min(budget, self.forecast(batch, base | {"activation_budget": budget}).saved)
         return everything
@@ -60,16 +61,16 @@ class Search:
     def largest_batch(self, batch: int, best: Options | None) -> tuple[int, Options]:
         """With every unit recomputed. Zero if none fits."""
         options = {"recompute": True} | ({"offload": True} if best and best.get("offload") else {})
-        if best is None and self._room(1, options) < 0:
+        if best is None and self.room(1, options) < 0:
             options["offload"] = True
-        rooms = {batch: self._room(batch, options)}
+        rooms = {batch: self.room(batch, options)}
         while True:
             fits = max((size for size, room in rooms.items() if room >= 0), default=0)
             fails = min((size for size, room in rooms.items() if room < 0), default=MAX_BATCH + 1)
             if fails <= fits + 1:
                 return fits, options
             guess = min(max(_guess(rooms, fits, fails), fits + 1), fails - 1)
-            rooms[guess] = self._room(guess, options)
+            rooms[guess] = self.room(guess, options)
 
 
 def _guess(rooms: dict[int, int], fits: int, fails: int) -> int:
@@ -82,17 +83,17 @@ def _guess(rooms: dict[int, int], fits: int, fails: int) -> int:
     return int(second + room / slope)
 
 
-def _rounded(size: int) -> int:
-    """Down to what reads well."""
+def rounded(size: int, up: bool = False) -> int:
+    """To what reads well."""
     step = 2**20 if size >= 2**24 else 2**10
-    return size - size % step
+    return size + -size % step if up else size - size % step
 
 
 def as_line(options: Options) -> str:
     """The call to paste. Options at their defaults are left out."""
 
     def shown(name: str, value: Any) -> str:
-        if name.endswith("_budget") and value % 2**10 == 0:
+        if name.endswith(("_budget", "_cache")) and value % 2**10 == 0:
             return f'"{value // 2**20}MiB"' if value % 2**20 == 0 else f'"{value // 2**10}KiB"'
         return str(value)
 

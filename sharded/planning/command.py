@@ -17,7 +17,7 @@ import torch
 
 from sharded.comm.world import SIMULATED_HOST_SIZE
 from sharded.layout import parse_bytes, select_names
-from sharded.planning import advice, report
+from sharded.planning import advice, network, report
 from sharded.planning.simulation import MAX_WORLD_SIZE, OPTIMIZERS, Forecast, Job, simulate
 from sharded.planning.workloads import Build, Input, load_workload
 
@@ -40,7 +40,7 @@ def add_plan(commands: Any) -> None:
     add("--seq-len", "-s", type=_count, default=1024, metavar="N", help="tokens in a sample (default 1024)")
     add("--input", type=_input, nargs="+", default=[], metavar="SHAPE", help="in place of tokens: 3x224x224 77:int64")
     add("--micro-batches", type=_count, default=1, metavar="N", help="backwards in a step (default 1)")
-    add("--no-sync", action="store_true", help="run all but the last of them under no_sync()")
+    add("--no-sync", action="store_true", help="all but the last run under no_sync(), not no_sync(replicas_only=True)")
     add("--optimizer", choices=OPTIMIZERS, default="adamw-fused", help="(default adamw-fused)")
     add("--dtype", type=_dtype, help="the type of the shards (default: the factory's, or as from_pretrained)")
     add("--lora", type=_count, metavar="RANK", help="freeze the model, and train an adapter of this rank")
@@ -60,6 +60,8 @@ def add_plan(commands: Any) -> None:
     add("--activation-budget", type=_bytes, metavar="SIZE")
     add("--offload", action="store_true")
     add("--memory-budget", type=_bytes, metavar="SIZE")
+    add("--shard-size", type=_count, metavar="N")
+    add("--node-cache", type=_bytes, metavar="SIZE")
 
     add = parser.add_argument_group("the answer").add_argument
     about = f"a device's memory: name the options and the batch that fit, and exit with {DOES_NOT_FIT} if these do not"
@@ -74,6 +76,7 @@ def _plan(options: argparse.Namespace) -> int:
     host = report.Host(options.host_memory or psutil.virtual_memory().total, ranks_a_host, not options.host_memory)
     search = advice.Search(functools.partial(_simulate, options), options.capacity or 0, host.memory // host.ranks)
     try:
+        options.shard_size = _shard_size(options)
         figure = None if options.plot is None else report.new_figure()
         forecast = search.forecast(options.batch, {name: getattr(options, name) for name in advice.CHOSEN})
         found = report.figures(forecast, options.capacity, host)
@@ -82,7 +85,7 @@ def _plan(options: argparse.Namespace) -> int:
         if figure is not None:
             report.plot(figure, forecast, options.plot.expanduser(), options.capacity)
         if options.capacity is not None:
-            found["advice"] = _advice(options, search)
+            found["advice"] = _advice(options, search, ranks_a_host)
         if options.json or "advice" in found:
             print(json.dumps(found, indent=1) if options.json else report.advice(found["advice"]))
     except (TypeError, ValueError) as error:
@@ -91,19 +94,35 @@ def _plan(options: argparse.Namespace) -> int:
     return 0 if found.get("fits", True) else DOES_NOT_FIT
 
 
-def _advice(options: argparse.Namespace, search: advice.Search) -> dict[str, Any]:
+def _shard_size(options: argparse.Namespace) -> Any:
+    if options.replicas == 1:
+        return options.shard_size
+    if options.world_size % options.replicas:
+        raise ValueError(f"{options.world_size} ranks do not split into {options.replicas} replicas. Pass a divisor.")
+    if options.shard_size not in (None, options.world_size // options.replicas):
+        raise ValueError("--replicas and --shard-size both say how many ranks share one copy. Pass only one of them.")
+    return options.world_size // options.replicas
+
+
+def _advice(options: argparse.Namespace, search: advice.Search, ranks_a_host: int) -> dict[str, Any]:
     def described(batch: int, chosen: dict[str, Any]) -> dict[str, Any]:
-        line, peak = advice.as_line(_kept(options) | chosen), search.forecast(batch, chosen).peak
-        return {"batch": batch, "options": chosen, "line": line, "peak": peak}
+        line, forecast = advice.as_line(_kept(options) | chosen), search.forecast(batch, chosen)
+        across = forecast.sent["across nodes"]
+        return {"batch": batch, "options": chosen, "line": line, "peak": forecast.peak, "across": across}
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of budgets that were only guesses.
         best = search.best(options.batch)
         largest, chosen = search.largest_batch(options.batch, best)
-    return {
-        "best": None if best is None else described(options.batch, best),
-        "largest": described(largest, chosen) if largest else None,
-    }
+        found = {
+            "best": None if best is None else described(options.batch, best),
+            "largest": described(largest, chosen) if largest else None,
+        }
+        if best is not None and options.world_size > ranks_a_host:
+            layout = ranks_a_host, options.world_size, best.get("offload", False)
+            least = network.least_across(search, options.batch, *layout)
+            found["across"] = None if least is None else described(options.batch, least)
+    return found
 
 
 def _kept(options: argparse.Namespace) -> dict[str, Any]:
@@ -126,7 +145,6 @@ def _simulate(options: argparse.Namespace, batch: int, chosen: dict[str, Any]) -
     job = Job(
         workload,
         world_size=options.world_size,
-        replicas=options.replicas,
         backend=options.backend,
         optimizer=options.optimizer,
         micro_batches=options.micro_batches,

@@ -34,7 +34,7 @@ def figures(forecast: Forecast, capacity: int | None = None, host: Host | None =
             found["fits"] &= needed <= host.memory
     if "experts" in forecast.moved:
         found["assumes"] = "Tokens are routed evenly. A rank with popular experts needs more memory for activations."
-    return found | {"moved": forecast.moved, "checkpoint": forecast.checkpoint}
+    return found | {"moved": forecast.moved, "sent": forecast.sent, "checkpoint": forecast.checkpoint}
 
 
 def _memory(samples: list[tuple[str, dict[str, int]]]) -> dict[str, Any]:
@@ -48,13 +48,15 @@ def table(found: dict[str, Any]) -> str:
     for place, title in (("device", "memory a rank"), ("host", "offloaded a rank")):
         if memory := found.get(place):
             lines += ["", _row(title, "at the peak", "at most")]
-            kinds = [kind for kind in KINDS if place == "device" or memory["most"][kind]]
+            kinds = [kind for kind in KINDS if memory["most"][kind]]
             lines += [_row(f"  {kind}", _size(memory["at_peak"][kind]), _size(memory["most"][kind])) for kind in kinds]
             lines.append(_row(f"  peak, in {memory['phase']}", _size(memory["peak"])))
         if place == "device" and found["all_to_all"]:
             lines.append(_row("  NCCL's all-to-all", _size(found["all_to_all"])))
     lines += ["", "moved a rank each step"]
     lines += [_row(f"  {name}", _size(size)) for name, size in found["moved"].items()]
+    if found["sent"]["across nodes"]:
+        lines += ["", "of that, sent", *(_row(f"  {name}", _size(size)) for name, size in found["sent"].items())]
     lines += ["", _row("a checkpoint", _size(found["checkpoint"]))]
     verdicts = [found["assumes"]] if "assumes" in found else []
     if hosts := found.get("hosts"):
@@ -76,6 +78,11 @@ def advice(found: dict[str, Any]) -> str:
         lines += [f"With the least recomputation and traffic, at a peak of {_size(best['peak'])}:", f"  {best['line']}"]
     else:
         lines.append("No options make this batch fit.")
+    if across := found.get("across"):
+        lines += [
+            f"With the least traffic between nodes, {_size(across['across'])} a rank each step:",
+            f"  {across['line']}",
+        ]
     if largest := found["largest"]:
         lines.append(f"The largest batch that fits is {largest['batch']}, at a peak of {_size(largest['peak'])}:")
         lines.append(f"  {largest['line']}")

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 
 import sharded
 from sharded import torch_internals
@@ -60,7 +59,6 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 class Job:
     workload: Workload
     world_size: int
-    replicas: int = 1
     backend: str = "nccl"
     optimizer: str = "adamw-fused"
     micro_batches: int = 1
@@ -73,8 +71,6 @@ class Job:
             raise ValueError(
                 f"A world of {self.world_size} is too large to plan on {self.backend}. Pass at most {most}."
             )
-        if self.world_size % self.replicas:
-            raise ValueError(f"{self.world_size} ranks do not split into {self.replicas} replicas. Pass a divisor.")
 
 
 @dataclass
@@ -86,6 +82,7 @@ class Forecast:
     device: list[tuple[str, dict[str, int]]]  # The phase, and the bytes of each kind, at each change.
     host: list[tuple[str, dict[str, int]]]  # The same for what is offloaded.
     moved: dict[str, int]  # Bytes that a rank receives. It sends as many.
+    sent: dict[str, int]  # The bytes of its collectives, by where they go.
     checkpoint: int
     largest_unit: int  # Whole, in the compute type.
     saved: int  # The activations that are left at the end of a forward.
@@ -94,6 +91,10 @@ class Forecast:
     @property
     def peak(self) -> int:
         return max(sum(sizes.values()) for _, sizes in self.device)
+
+    @property
+    def node_cache(self) -> int:
+        return max(sizes["node_cache"] for _, sizes in self.device)
 
     @property
     def host_peak(self) -> int:
@@ -111,9 +112,6 @@ def simulate(job: Job) -> Forecast:
     """Run two steps. This wraps the workload's module in place, so it cannot be used again."""
     with _fake_world(job.world_size):
         options = dict(job.options)
-        if job.replicas > 1:
-            shape = job.replicas, job.world_size // job.replicas
-            options["mesh"] = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
         with job.workload.without_values(), torch_internals.fake_tensors():
             model = _wrap(job.workload.module, options)
             if job.reference is not None and job.reference is not job.workload.module:
@@ -174,20 +172,21 @@ def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
         timeline.label(optimizer.state.get(param, {}).values(), "optimizer", on_host)
     for one in filter(None, map(model_of, models)):
         _label_transfers(one, timeline)
+        _label_node_cache(one, timeline)
     with timeline:
         _step(job, model, optimizer, timeline)
 
-    gathered, reduced, exchanged = (now - then for now, then in zip(_traffic(models), before, strict=True))
-    holders = job.world_size // job.replicas
+    traffic = (now - then for now, then in zip(_traffic(models), before, strict=True))
+    (gathered, reduced, exchanged, among_replicas, within, across), holders = traffic, state.placement.size
     moved = {"gathers": gathered * (holders - 1) // holders, "reduces": reduced * (holders - 1) // holders}
     if job.options.get("experts"):
         moved["experts"] = exchanged
-    # Experts' rows are never gathered or reduced, but they too go to the replicas, and to and from the host.
+    # Experts' rows are never gathered or reduced, but they too go to and from the host.
     experts = [param for inner in model.modules() if forward_of(inner) and holders > 1 for param in inner.parameters()]
     gathered += 2 * job.micro_batches * sum(param.nbytes for param in experts)
     reduced += job.micro_batches * sum(param.nbytes for param in experts if param.requires_grad)
-    if job.replicas > 1:  # A ring all-reduce of the rank's rows.
-        moved["replicas"] = 2 * (job.replicas - 1) * reduced // job.world_size
+    if holders < job.world_size:
+        moved["replicas"] = among_replicas
     if offload:
         moved["host copies"] = (gathered + reduced) // holders
     device, host = timeline.samples(), timeline.samples(on_host=True) if offload else []
@@ -195,8 +194,9 @@ def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
     largest = max(
         unit.gather_entry.size for unit in state.units if not set(map(id, unit.params)) & set(map(id, experts))
     )
+    sent = {"within the node": within, "across nodes": across}
     sizes = _checkpoint_bytes(job, model, optimizer), largest, saved, _all_to_all_bytes(job, state)
-    return Forecast(_count_parameters(model), len(state.units), device, host, moved, *sizes)
+    return Forecast(_count_parameters(model), len(state.units), device, host, moved, sent, *sizes)
 
 
 def _all_to_all_bytes(job: Job, state: Model) -> int:
@@ -209,7 +209,11 @@ def _all_to_all_bytes(job: Job, state: Model) -> int:
 
 def _traffic(models: list[nn.Module]) -> list[int]:
     counts = [(one.bytes_gathered, one.bytes_reduced, one.bytes_exchanged) for one in map(sharded.stats, models)]
-    return list(map(sum, zip(*counts, strict=True)))
+    stats, state = sharded.stats(models[0]), model_of(models[0])
+    assert state is not None
+    replicas = state.placement.transport(state.placement.grid.replicas)
+    among_replicas = replicas.ring_bytes * (replicas.size - 1) // replicas.size
+    return [*map(sum, zip(*counts, strict=True)), among_replicas, stats.bytes_within_nodes, stats.bytes_across_nodes]
 
 
 def _count_parameters(model: nn.Module) -> int:
@@ -233,7 +237,7 @@ def _checkpoint_bytes(job: Job, model: nn.Module, optimizer: torch.optim.Optimiz
 def _step(job: Job, model: sharded.ShardedModule, optimizer: torch.optim.Optimizer, timeline: Timeline) -> None:
     offload = job.options.get("offload", False)
     for left in reversed(range(job.micro_batches)):
-        with model.no_sync() if job.no_sync and left else contextlib.nullcontext():
+        with model.no_sync(replicas_only=not job.no_sync) if left else contextlib.nullcontext():
             timeline.mark("forward")
             if job.reference is not None:
                 with torch.no_grad():
@@ -246,10 +250,16 @@ def _step(job: Job, model: sharded.ShardedModule, optimizer: torch.optim.Optimiz
             timeline.label([param.grad], "gradients", offload and isinstance(param, sharded.Shard))
             if isinstance(param.grad, sharded.Shard):
                 timeline.label([param.grad.alias_state.unreduced], "gradients")
+        _label_node_cache(model_of(model), timeline)
     timeline.mark("optimizer")
     with timeline.allocating("optimizer", offload):
         optimizer.step()
     optimizer.zero_grad()
+
+
+def _label_node_cache(state: Model | None, timeline: Timeline) -> None:
+    if state is not None and state.node_cache is not None:
+        timeline.label(state.node_cache.tensors(), "node_cache")
 
 
 def _label_transfers(state: Model, timeline: Timeline) -> None:
@@ -262,8 +272,8 @@ def _label_transfers(state: Model, timeline: Timeline) -> None:
             transfer = start(batch)
         if transfer is not None:
             # A strong reference would make a cycle, which would keep the transfer's buffers allocated.
-            resume = functools.partial(Transfer.resume, weakref.proxy(transfer))
-            vars(transfer).update(resume=timeline.allocating(kind)(resume))
+            advance = functools.partial(Transfer.advance, weakref.proxy(transfer))
+            vars(transfer).update(advance=timeline.allocating(kind)(advance))
         return transfer
 
     def labelled_hand_in(unit: Any, grads: dict[int, Tensor | None]) -> None:

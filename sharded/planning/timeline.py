@@ -14,7 +14,7 @@ from torch import Tensor
 from sharded import torch_internals
 from sharded.tensor import Shard
 
-KINDS = ("weights", "gradients", "optimizer", "gathered", "activations")
+KINDS = ("weights", "gradients", "optimizer", "gathered", "activations", "node_cache")
 _PLAIN = (Tensor, torch.nn.Parameter, torch_internals.FakeTensor)
 
 
