@@ -35,6 +35,22 @@ COUNTS = (
     "eight ranks. Calls are of Python and C functions. Bytes written are those of the kernels, and bytes sent those of "
     "the collectives' whole buffers. On one host gradients travel in bfloat16, and large tensors are not copied."
 )
+ACROSS = (
+    "The same counts for a whole optimizer step on four nodes. The last column is what one node exchanges with the "
+    "others. `sharded-3-cache` has a [`node_cache`](nodes.md) that holds the model, and puts off its sums. "
+    "`sharded-3-float32` has `reduce_dtype=torch.float32`. `fsdp2-bf16` is FSDP2's default, which sums in bfloat16. "
+    "`fsdp2-node` adds `reshard_after_forward=8`, which is its least traffic with the state sharded over all ranks."
+)
+ROUNDING = (
+    "The relative error of the averaged gradient of a small trained GPT, computed in bfloat16 on nodes of eight ranks. "
+    "One process does each reduce's arithmetic, and a test holds the library's result against it. The exact mean is "
+    "that of the ranks' bfloat16 gradients, so those rows show the reduce's own rounding alone."
+)
+NODES = (
+    "Two network namespaces with two CPU ranks each, and a limit on the rate between them. The systems are those of "
+    "[the counts](#bytes-across-nodes). These ranks use gloo, whose reduce-scatter sends twice what NCCL's does, and on "
+    "which `sharded` sends each rank's rows to each rank of the other node. So both send more than they would on GPUs."
+)
 PEAKS = (
     "The most bytes in live fake tensors during a forward and a backward of Llama's shapes, with each block recomputed "
     "and the types above. Optimizer state is left out. `fsdp2` has a unit for each block and the root. `fsdp2-ends` "
@@ -53,6 +69,15 @@ EXPERTS = (
 
 SECTIONS = {
     "counts": Section("Counts", "counts", 0, COUNTS),
+    "across": Section(
+        "Bytes across nodes",
+        "counts --worlds 32 --models 1024x8 --micro-batches 1 4 "
+        "--systems sharded-3 sharded-3-cache sharded-3-float32 fsdp2-bf16 fsdp2-node",
+        0,
+        ACROSS,
+    ),
+    "rounding": Section("The rounding of a reduce", "rounding", 0, ROUNDING),
+    "nodes": Section("Two nodes on a slow link", "nodes", 3, NODES),
     "peaks": Section("Peak memory", "peaks", 0, PEAKS),
     "exchanged": Section("Bytes with experts", "experts", 0, EXCHANGED),
     "gpt": Section(
