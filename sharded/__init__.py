@@ -3,16 +3,18 @@
 from sharded import optim
 from sharded.checkpoint import Loaded, SaveFuture, latest, load, save
 from sharded.comm import Job, init
-from sharded.errors import DesyncError, LoadError, SaveError, ShardedError
+from sharded.errors import DesyncError, LoadError, NonfiniteError, SaveError, ShardedError
 from sharded.export import export
 from sharded.functions import (
     Stats,
     Summary,
     all_reduce,
     data_ranks,
+    detect_nonfinite,
     full,
     full_state_dict,
     gathered,
+    grad_norms,
     iter_full,
     offloaded,
     stats,
@@ -31,6 +33,7 @@ __all__ = [
     "Job",
     "LoadError",
     "Loaded",
+    "NonfiniteError",
     "Report",
     "SaveError",
     "SaveFuture",
@@ -41,10 +44,12 @@ __all__ = [
     "Summary",
     "all_reduce",
     "data_ranks",
+    "detect_nonfinite",
     "export",
     "full",
     "full_state_dict",
     "gathered",
+    "grad_norms",
     "init",
     "iter_full",
     "latest",

@@ -20,6 +20,14 @@ class LoadError(ShardedError):
     """A checkpoint could not be loaded."""
 
 
+class NonfiniteError(ShardedError):
+    """Inside `sharded.detect_nonfinite`, these `ranks` made a gradient that is not finite, first for `parameter`."""
+
+    def __init__(self, message: str, ranks: tuple[int, ...] = (), parameter: str = "") -> None:
+        super().__init__(message)
+        self.ranks, self.parameter = ranks, parameter
+
+
 def explain_descriptors(error: BaseException | None) -> str:
     """The cause and the cure if `error` comes of too many open files, or else an empty string."""
     if isinstance(error, ShardedError) or os.strerror(errno.EMFILE) not in str(error):  # Gloo's errors have no number.

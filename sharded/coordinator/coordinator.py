@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import marshal
 import socket
 import time
@@ -11,10 +12,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from sharded.comm import Answer, HomeStream, PeerFailure, PeerTimeout, Stages, Transfer, World, record_on
+from sharded.coordinator import shortages
 from sharded.coordinator.alone import Absences, Copies, Giver, Reader
 from sharded.coordinator.door import Door
 from sharded.coordinator.in_flight import InFlight
@@ -41,6 +44,7 @@ from sharded.schedule import (
     Key,
     LeftPlan,
     Meet,
+    Plan,
     Report,
     Request,
     Schedule,
@@ -54,6 +58,7 @@ from sharded.torch_internals import is_profiling
 DEFAULT_TIMEOUT = 540.0  # Less than NCCL's own, so that the library's error comes first.
 _PART_OF_A_READ = ("fetch", "announce", "attend", *OPTIONAL)
 _WRITES = ("write", "step")
+_log = logging.getLogger("sharded")
 R = TypeVar("R")
 
 
@@ -73,6 +78,7 @@ class Coordinator:
         self.reader = Reader(world, self.monitor, self.door, self.giver)
         self.in_flight = InFlight(self._advance_at_home)
         self.step_log = StepLog(self.home, self.models)
+        self.shortages = shortages.Shortages(world)
         self.wrapped = 0  # Models so far.
         self.optimizers = Counter[str]()  # Those so far, by their class and their parameters.
         self.timeout = DEFAULT_TIMEOUT  # Of the model that was last used.
@@ -207,10 +213,11 @@ class Coordinator:
         merged = self._guarded(self._close, report, static)
         try:
             if not failed and (ranks := merged.get(("failed",))):
-                raise DesyncError(
+                problem = (
                     f"The backward raised on {name_ranks(ranks_in(ranks))}, so these gradients are incomplete. "
                     "See the error there. To go on, catch it on every rank and call zero_grad()."
                 )
+                raise DesyncError(self.shortages.before(problem))
             callbacks = [model.end_pass(merged) for model in models]
         except BaseException:
             self._drop_gradients()
@@ -219,9 +226,25 @@ class Coordinator:
             callback()
 
     def _close(self, report: Report, static: bool) -> Report:
+        closing = self.schedule.open
         merged = self._drive(self.schedule.close(report, static))
         self.in_flight.finish()
+        if closing is not None and (plan := self.schedule.plans[closing.kind]) is not closing.plan:
+            self._log_plan(closing.kind, plan, len(closing.misses))
         return merged
+
+    def _log_plan(self, kind: Request, plan: Plan, misses: int) -> None:
+        if _log.isEnabledFor(logging.DEBUG):
+            entries = [key.entry for key in plan.keys if key.entry.op != ADVANCE_REDUCES]
+            order = ", ".join(
+                f"{entry.op} {self.models[entry.model].name_of(entry)}"
+                for entry in entries
+                if entry.model in self.models
+            )
+            _log.debug(
+                "sharded: rank %d has a new plan for the %s of model %d, after %d unforeseen transfers: %s",
+                self.rank, kind.verb, kind.key[0], misses, order,
+            )  # fmt: skip
 
     def dump_plans(self) -> Any:
         return self.schedule.dump()
@@ -458,6 +481,8 @@ class Coordinator:
             return self._meetings.stay_away(*arguments), ()
         if topic == "steps":
             return (socket.gethostname(), self.step_log.answer(*arguments)), ()
+        if topic == shortages.TOPIC:
+            return self.shortages.hear(*arguments), ()
         return self.giver.answer(topic, *arguments)
 
     def _own_report(self, request: Request | None) -> Report:
@@ -497,11 +522,12 @@ class Coordinator:
             return result  # type: ignore[return-value]
         except Disagreement as disagreement:
             self._start_over()
-            raise DesyncError(str(disagreement)) from None
+            raise DesyncError(self.shortages.before(str(disagreement))) from None
         except (PeerTimeout, PeerFailure, LeftPlan) as fault:
             reason = self.monitor.explain(fault, self.timeout_override or self.timeout)
             raise DesyncError(self.abort(reason)) from fault.__cause__
         except BaseException as error:
+            self.note_if_out_of_memory(error)
             if self.rescue.reason:
                 raise DesyncError(self.abort(self.rescue.reason)) from error
             if self.world.alone:  # No other rank is waiting, so a loop that catches the error can go on.
@@ -514,6 +540,18 @@ class Coordinator:
             self.monitor.leave(self.timeout)
             if self.schedule.open is None:
                 self._serving = []
+
+    def note_if_out_of_memory(self, error: BaseException | None) -> None:
+        """Add the split of the memory to such an error, once, and tell the other ranks.
+
+        It stays the same error with one argument, since libraries that retry with a smaller batch look at that.
+        """
+        if not isinstance(error, torch.OutOfMemoryError) or vars(error).get("is_explained"):
+            return
+        vars(error)["is_explained"] = True
+        self.shortages.tell_all()
+        for model in list(self.models.values())[:1]:
+            error.args = (f"{error}\n\n{model.explain_memory()}",)
 
     def _start_over(self) -> None:
         """All ranks have heard of the disagreement at the same point, so they can go on: to load a checkpoint, say."""
@@ -529,6 +567,7 @@ class Coordinator:
 
     def abort(self, reason: str, orderly: bool = False) -> str:
         """Leave the job, and make the other ranks raise `reason` instead of waiting for this one."""
+        reason = self.shortages.before(reason)
         if self.broken is None:
             self.broken, self.schedule.open = reason, None
             self.world.close(reason, orderly)

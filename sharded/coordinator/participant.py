@@ -67,6 +67,9 @@ class Participant(Protocol):
     def measure(self) -> tuple[int, dict[str, int]]:
         """The number of its last step, and its counts and bytes for `sharded.report`. Any thread may ask."""
 
+    def explain_memory(self) -> str:
+        """What the device holds, and what would help, for an out-of-memory error."""
+
     def fits(self, entry: Entry) -> bool:
         """Whether an entry of a stored plan is one of this model's."""
 

@@ -24,6 +24,7 @@ from sharded.checkpoint.format.in_place import InPlace
 from sharded.checkpoint.format.locations import Url, location
 from sharded.functions import on_rank_zero
 from sharded.functions.lookup import state_of
+from sharded.integrations.logs import ReportInLogs
 from sharded.module import arguments, foreign, meshes, text
 from sharded.module.wrapper import option_names
 from sharded.runtime import Options
@@ -78,7 +79,7 @@ def placement_for(options: Mapping[str, Any]) -> Placement:
 
 def checked_options(options: Mapping[str, Any], caller: str) -> dict[str, Any]:
     """Options for `ShardedModule`. A wrong name is refused now, and not once a large model has been built."""
-    foreign.refuse_unknown(options, [*wrapper_options(), *CheckpointOptions.NAMES], caller)
+    foreign.refuse_unknown(options, [*wrapper_options(), *CheckpointOptions.NAMES, ReportInLogs.NAME], caller)
     return text.with_types(options)
 
 

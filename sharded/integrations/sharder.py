@@ -13,6 +13,7 @@ from torch import nn
 import sharded
 from sharded.functions.lookup import plain_module, state_of
 from sharded.integrations import common
+from sharded.integrations.logs import ReportInLogs
 from sharded.module import following, text
 from sharded.module.wrapper import wrapper_of
 from sharded.runtime import model_of
@@ -34,6 +35,7 @@ class Sharder:
 
     def __init__(self, sharding: Sharding) -> None:
         self.checkpoints = common.CheckpointOptions(options := options_in(sharding))
+        self.logs = ReportInLogs(options)
         self.options = common.checked_options(options, "sharding=")
         self._defaults: dict[str, Any] = {}
         self._first_class: type | None = None

@@ -282,6 +282,9 @@ def _unwind_on_interrupt(state: runtime.Model) -> Iterator[None]:
     depth = len(state.forward.calls)
     try:
         yield
+    except torch.OutOfMemoryError as error:  # The hooks do not see one in compiled code, or between two calls.
+        state.coordinator.note_if_out_of_memory(error)
+        raise
     except (KeyboardInterrupt, SystemExit) as error:
         if not state.is_running():
             raise

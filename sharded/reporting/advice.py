@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sharded.layout import format_bytes
 from sharded.reporting.figures import PLACES, Report, format_seconds
-from sharded.runtime import Model
+from sharded.runtime import Model, memory
 
 LEAK_BYTES = 2**18  # In each step. A list of losses takes less.
 NOTABLE_SHARE = 0.1  # Of a step.
@@ -82,6 +82,6 @@ def _for_traffic(model: Model, kind: str) -> str:
         return "Shard inside each node with mesh=, if the state fits there, or use a larger batch."
     if kind == "gathers" and options.stage == 3:
         return "Gather once a step with stage=2, or keep some units whole with memory_budget=."
-    if any(dtype.is_floating_point and dtype.itemsize > 2 for unit in model.units for dtype in unit.compute_types):
+    if memory.computes_in_full_precision(model):
         return "Halve the bytes with param_dtype=torch.bfloat16, or use a larger batch."
     return "Use a larger batch, or accumulate gradients under no_sync() if whole ones fit."

@@ -13,8 +13,11 @@ activations          what a forward saves, under a budget
 wholes               the owner of gathered weights
 gradients            the owner of gradients that are not yet in `.grad`
 progress             steps and tokens, for `sharded.report`
+nonfinite            checks of a rank's own gradients, for `sharded.detect_nonfinite`
 state                all of the above, for one model
 memory               what a rank's memory holds, by kind
+out_of_memory        that split and the cures, for torch's error
+describing           the units and groups, for the log
 compiled             what compiled blocks save
 node, saved          the hooks in the autograd graph
 binding              from gathered tensors to a module's attributes

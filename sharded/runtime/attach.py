@@ -5,6 +5,7 @@ A pickled model names `Table`, `Tree` and the hooks here.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -196,11 +197,13 @@ def _begin_call(model: Model, module: nn.Module, table: Table, arguments: tuple[
     return moved
 
 
-def _leave(module: nn.Module) -> None:
+def _leave(module: nn.Module, has_output: bool = True) -> None:
     if in_func_transform():
         with outside_func_transforms():
-            return _leave(module)
+            return _leave(module, has_output)
     if (model := parameter_table(module).model).problem is None:
+        if not has_output:  # Torch also runs the hook while it handles the forward's error.
+            model.coordinator.note_if_out_of_memory(sys.exc_info()[1])
         model.forward.leave(module)
 
 
@@ -227,7 +230,7 @@ def _leave_unit(module: nn.Module, args: Any, output: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         torch.compiler.disable(_leave)(module)
     else:
-        _leave(module)
+        _leave(module, has_output=output is not None)
 
 
 # The hooks of any other module matter only if it is called on its own. Inside a compiled region they do nothing.
@@ -250,4 +253,4 @@ def _enter_part(module: nn.Module, args: Any, kwargs: Any = None) -> Any:
 @never_compiled
 def _leave_part(module: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        _leave(module)  # Which does nothing unless the first hook began a call.
+        _leave(module, has_output=output is not None)  # Which ends nothing unless the first hook began a call.

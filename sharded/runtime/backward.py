@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -42,6 +43,26 @@ def any_graph_is_alive() -> bool:
     return any(backward.records for backward in _ALL)
 
 
+def note_out_of_memory(error: BaseException) -> None:
+    """A backward has raised it, perhaps before it came to the first weight."""
+    for backward in list(_ALL):
+        if backward.records:
+            backward.note_out_of_memory(error)
+
+
+class _Running(threading.local):
+    """While a thread is in `backward()`, it holds that one's callbacks.
+
+    Autograd drops them before its error reaches Python. A failed backward would then be over, on all ranks, before
+    this one could look at its memory and tell the others why it has failed.
+    """
+
+    callbacks: tuple[_EndCallback, ...] | None = None
+
+
+RUNNING = _Running()
+
+
 class _EndCallback:
     """Autograd calls this at the end of a backward. If the backward fails, autograd drops it without a call."""
 
@@ -60,7 +81,7 @@ class _EndCallback:
     def __del__(self) -> None:
         if not sys.is_finalizing():
             # The error that ended the backward is on its way to the user. A broken job says so at its next use.
-            with contextlib.suppress(ShardedError):
+            with contextlib.suppress(ShardedError, torch.OutOfMemoryError):
                 self(failed=True)
 
 
@@ -99,6 +120,8 @@ class Backward:
         end = _EndCallback(self)
         self._end, self._opened = weakref.ref(end), False
         torch_internals.after_backward(end)
+        if RUNNING.callbacks is not None:
+            RUNNING.callbacks += (end,)
         if (stopwatch := self._coordinator.step_log.stopwatch) is not None:
             stopwatch.begin(MODEL)
         gathers: list[Gathered] = []
@@ -145,6 +168,9 @@ class Backward:
             self.open(reducing, reducing=True)  # The other ranks are in this backward, and must hear that it failed.
         if "backward" in self._coordinator.open_verb:
             self._coordinator.close(failed)
+
+    def note_out_of_memory(self, error: BaseException) -> None:
+        self._coordinator.note_if_out_of_memory(error)
 
     def abandon(self) -> None:
         """End a backward that has failed. Autograd may not have dropped its callback yet, or may be doing so now."""
@@ -209,6 +235,8 @@ class Backward:
                 )
         with self.lock:
             self.join()
+            if model.nonfinite.is_on:
+                model.nonfinite.check({name: grad})
             model.gradients.note_ignored(index)
             if model.gradients.syncing:
                 self.open(model, reducing=True)
@@ -253,6 +281,8 @@ class Backward:
                 _require_dense(spec.name, grad)
             if grad is not None and spec.part is not None and grad.shape != spec.cut.shape:
                 grads[at] = spec.part.take(grad)  # It was used whole, outside the model.
+        if model.nonfinite.is_on:
+            model.nonfinite.check({unit.params[at].spec.name: grad for at, grad in grads.items()})
         with self._coordinator.home.entered(grads.values()):
             if self.reduces(model):
                 self.open(model, reducing=True)

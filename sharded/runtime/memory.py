@@ -92,15 +92,36 @@ def rows(*splits: dict[str, int]) -> list[tuple[str, ...]]:
     return [(LABELS[kind], *(format_bytes(sizes[kind]) for sizes in splits)) for kind in kinds]
 
 
+def unreduced_sums(model: ModelState) -> list[Tensor]:
+    """The whole gradients that backwards under `no_sync` have added up."""
+    gradients = [param.gradient for param in model.params if param.gradient is not None]
+    return [total for gradient in gradients if (total := gradient.alias_state.unreduced) is not None]
+
+
+def computes_in_full_precision(model: ModelState) -> bool:
+    """Whether most of the model does, so that `param_dtype=` would halve its traffic."""
+    sizes = [
+        (dtype, param.numel())
+        for unit in model.units
+        for dtype, param in zip(unit.compute_types, unit.params, strict=True)
+    ]
+    wide = sum(size for dtype, size in sizes if dtype.is_floating_point and dtype.itemsize > 2)
+    return 2 * wide > sum(size for _, size in sizes)
+
+
 def _held_by(model: ModelState, known: Iterable[Optimizer]) -> dict[str, list[Any]]:
     params = [*model.params, *model.ignored]
     root, ids = model.tree.alive().get(""), set(map(id, params))
     gradients = [*(param.gradient for param in model.params), *model.versions.dropped_gradients()]
-    gradients += [one.alias_state.unreduced for one in gradients if one is not None]  # type: ignore[misc]
     states = [state for one in known for param, state in list(one.state.items()) if id(param) in ids]
     return {
         "weights": [*params, *(() if root is None else root.buffers())],
-        "gradients": [*gradients, *(param.grad for param in model.ignored), *model.gradients.held()],
+        "gradients": [
+            *gradients,
+            *unreduced_sums(model),
+            *(param.grad for param in model.ignored),
+            *model.gradients.held(),
+        ],
         "optimizer": [tensor for tensor in trees.leaves(states, Tensor) if tensor.dim()],
         "gathered": [one for whole in model.wholes.held() for one in whole.tensors],
     }

@@ -23,7 +23,7 @@ from sharded.comm.world import hash_of
 from sharded.coordinator.participant import Statement
 from sharded.errors import ShardedError
 from sharded.layout import outermost_units
-from sharded.runtime import buffers, memory, patches
+from sharded.runtime import buffers, describing, memory, nonfinite, out_of_memory, patches
 from sharded.runtime.forward import Forward
 from sharded.runtime.state import Blueprint, ModelState
 from sharded.runtime.unit import BoundBatch, Unit
@@ -105,6 +105,7 @@ class Model(ModelState):
         ]
         self.versions.begin(is_copy)
         self.coordinator.models[id] = self
+        describing.log_layout(self)
 
     def _let_go_of_parameters(self) -> None:
         self.wholes.invalidate()
@@ -190,6 +191,7 @@ class Model(ModelState):
 
     def before_step(self) -> None:
         self.progress.begin_step()
+        self.coordinator.shortages.begin_step()
         if (stopwatch := self.coordinator.step_log.stopwatch) is not None:
             stopwatch.begin(OPTIMIZER)
         self.before_write(())
@@ -310,10 +312,15 @@ class Model(ModelState):
 
     def finish_backward(self) -> Report:
         self.forward.backward.repeats.hand_in_all()
-        return self.gradients.finish()
+        report = self.gradients.finish()
+        if self.nonfinite.is_on or self.nonfinite.is_finite:  # Checks under `no_sync` count after the context too.
+            report |= self.nonfinite.finish(self.id)
+        return report
 
     def end_pass(self, merged: Report) -> Callable[[], None] | None:
         self.wholes.edits.check(merged, self.id, self.params)
+        if self.nonfinite.must_meet or (nonfinite.TOPIC, self.id) in merged:
+            self.nonfinite.raise_if_any()
         deliver = self.gradients.end(merged)
         return None if deliver is None else functools.partial(self.forward.backward.run_as_afterwards, deliver)
 
@@ -323,6 +330,7 @@ class Model(ModelState):
     def drop_gradients(self) -> None:
         self.forward.backward.repeats.sums.clear()
         self.gradients.drop()
+        self.nonfinite.forget()
 
     def abandon_backward(self) -> None:
         self.forward.backward.abandon()
@@ -340,6 +348,9 @@ class Model(ModelState):
             "plan_misses": self.coordinator.schedule.misses,
         }
         return self.progress.ended, slow_paths | self.progress.counts | memory.usage(self.placement.device)
+
+    def explain_memory(self) -> str:
+        return out_of_memory.explain(self.coordinator)
 
     def fits(self, entry: Entry) -> bool:
         if entry.op in (*EXCHANGES, END_OF_EXCHANGE, ADVANCE_REDUCES):

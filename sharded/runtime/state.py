@@ -15,6 +15,7 @@ from sharded.layout import UnitLayout
 from sharded.runtime.aliases import Aliases
 from sharded.runtime.gradients import Gradients, Syncing
 from sharded.runtime.node_cache import NodeCache
+from sharded.runtime.nonfinite import Nonfinite
 from sharded.runtime.options import Options
 from sharded.runtime.progress import Progress
 from sharded.runtime.tree import Tree
@@ -42,6 +43,7 @@ class ModelState:
     def __init__(self, placement: Placement, options: Options) -> None:
         self.placement, self.coordinator, self.options = placement, placement.coordinator, options
         self.aliases, self.syncing, self.progress = Aliases(), Syncing(), Progress()
+        self.nonfinite = Nonfinite(self.coordinator)
         self.buffers_due = False  # Whether the next call takes rank zero's buffers, even without autograd.
         self.warned: set[str] = set()  # Of what, so that each warning comes once.
         self.offloaded = False  # Inside `sharded.offloaded`.

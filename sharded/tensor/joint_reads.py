@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from sharded.schedule import GRADIENT_READ, SHARD_READ, UNNAMED_READ
 from sharded.tensor.base import LOCAL, ShardBase
 from sharded.tensor.versions import GRADIENT, describe, digest_of_value
 
+OwnParts = Callable[[Sequence[ShardBase]], Tensor]  # This rank's part of a reduction of each of these shards.
+LOOK_AHEAD = 64  # Gradients.
 _GRADIENT_OF = attrgetter("alias_state.gradient_of")
 
 
@@ -50,6 +53,39 @@ def stack_parts(what: str, shards: Sequence[ShardBase], own_part: Callable[[], T
         if key is not None:
             placement.joint_results[key] = stacked
     return stacked
+
+
+def stack_looking_ahead(what: str, shard: ShardBase, own_parts: OwnParts) -> Tensor | None:
+    """`stack_parts` for one shard, as a column.
+
+    A script that asks this of a second gradient, with no edit in between, is likely to go through them all, as for a
+    log of their norms. So the next gradients' parts travel along, and are remembered.
+    """
+    results, key = shard.spec.placement.joint_results, _key_to_remember(what, [shard])
+    if key is None or key in results or what not in results or len(shards := _gradients_from(shard)) < 2:
+        stacked = stack_parts(what, [shard], lambda: own_parts([shard]))
+        if key is not None and stacked is not None:
+            results[what] = stacked  # Its presence says that this has been asked since the last edit.
+        return stacked
+    digest = sum(digest_of_value(one, describe(one)) for one in shards)
+    if not meet_to_read(f"{what}, with the next gradients ({digest})", [shard], shard.spec.static):
+        return None
+    columns = all_gather(own_parts(shards), shard).split(1, dim=1)
+    results |= {_key_to_remember(what, [one]): column for one, column in zip(shards, columns, strict=True)}
+    return columns[0]
+
+
+def _gradients_from(shard: ShardBase) -> list[Any]:
+    """This gradient, and those of the model's next parameters that are reduced, and of its type and device."""
+    state = shard.alias_state
+    if state.gradient_of is None or (model := state.gradient_of()) is None:
+        return []
+    first, *others = [param.gradient for param in model.params[state.index : state.index + LOOK_AHEAD]] or [None]
+    if first is None or first.local is not shard.local:
+        return []
+    kind = shard.local.dtype, shard.local.device
+    alike: list[Any] = [one for one in others if one is not None and (one.local.dtype, one.local.device) == kind]
+    return [shard, *(one for one in alike if isinstance(describe(one), Fetched))]
 
 
 def all_gather(part: Tensor, shard: ShardBase) -> Tensor:

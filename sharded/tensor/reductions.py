@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sharded import torch_internals
 from sharded.tensor.base import ActsAsWhole, ShardBase, ViewBase, require_all_reduced
-from sharded.tensor.joint_reads import all_gather, stack_parts
+from sharded.tensor.joint_reads import OwnParts, all_gather, stack_looking_ahead, stack_parts
 from sharded.tensor.operators import Operator
 from sharded.tensor.versions import writing
 
@@ -30,6 +30,18 @@ def _parts(what: str, shards: Sequence[ShardBase], own_part: Callable[[], Tensor
     return stack_parts(what, shards, own_part)
 
 
+def _parts_of_each(what: str, shards: Sequence[ShardBase], own_parts: OwnParts) -> Tensor | None:
+    """The same, with a column for each shard."""
+    require_all_reduced(shards, what)
+    if len(shards) == 1:
+        return stack_looking_ahead(what, shards[0], own_parts)
+    return stack_parts(what, shards, lambda: own_parts(shards))
+
+
+def _own_squares(shards: Sequence[ShardBase]) -> Tensor:
+    return torch.stack([_counted_rows(shard).square().sum() for shard in shards])
+
+
 def _in_type(what: str, dtype: torch.dtype | None) -> str:
     return what if dtype is None else f"{what} in {dtype}"
 
@@ -39,18 +51,19 @@ def _counted_rows(shard: ShardBase) -> Tensor:
     return shard.local if shard.spec.counts_in_totals else shard.local[None][:0]
 
 
-def _norms(shards: Sequence[ShardBase], order: float, dtype: torch.dtype | None) -> Any:
+def norms(shards: Sequence[ShardBase], order: float, dtype: torch.dtype | None) -> Any:
+    """Of each shard, with one collective. They must share a placement and a device, and a type unless one is given."""
     result = (dtype or shards[0].local.dtype).to_real()
     # A part in half precision would be rounded twice.
     working = dtype or (torch.float32 if result.itemsize < 4 else None)
 
-    def own_norms() -> Tensor:
+    def own_norms(some: Sequence[ShardBase]) -> Tensor:
         # Stands in for rows that this rank must not count. It leaves a norm of this order unchanged.
         neutral = shards[0].local.new_full((1,), math.inf if order < 0 else 0.0)
-        rows = [shard.local if shard.spec.counts_in_totals else neutral for shard in shards]
+        rows = [shard.local if shard.spec.counts_in_totals else neutral for shard in some]
         return torch.stack(torch_internals.foreach_norm(rows, order, working))
 
-    if (stacked := _parts(_in_type(f"a {float(order)}-norm", dtype), shards, own_norms)) is None:
+    if (stacked := _parts_of_each(_in_type(f"a {float(order)}-norm", dtype), shards, own_norms)) is None:
         return [torch.linalg.vector_norm(shard.read_alone(), order, dtype=dtype) for shard in shards]
     totals = stacked.sum(0) if order == 0 else torch.linalg.vector_norm(stacked, order, dim=0)
     return list(map(Tensor.detach, totals.to(result).unbind()))  # As views of one tensor they could not be edited.
@@ -59,7 +72,7 @@ def _norms(shards: Sequence[ShardBase], order: float, dtype: torch.dtype | None)
 def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     order, dtype = _argument(args, kwargs, 1, "ord", 2), _argument(args, kwargs, 2, "dtype")
     if all(map(isinstance, args[0], repeat(ShardBase))) and len(set(map(_GROUP, args[0]))) == 1:
-        return _norms(args[0], order, dtype)
+        return norms(args[0], order, dtype)
     results: list[Any] = [None] * len(args[0])
     groups: dict[Any, list[int]] = {}
     for index, tensor in enumerate(args[0]):
@@ -68,8 +81,8 @@ def _foreach_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         else:
             results[index] = torch.linalg.vector_norm(tensor, order, dtype=dtype)
     for indices in groups.values():
-        norms = _norms([args[0][index] for index in indices], order, dtype)
-        for index, norm in zip(indices, norms, strict=True):
+        found = norms([args[0][index] for index in indices], order, dtype)
+        for index, norm in zip(indices, found, strict=True):
             results[index] = norm
     return results
 
@@ -87,10 +100,9 @@ def _vector_norm(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     order = _argument(args, kwargs, 1, "ord")
     if order in (None, 2) and not kwargs.get("dtype") and args[0].dtype in (torch.float32, torch.float64):
         # A norm of norms is rounded twice, so that sixteen ones would give 3.9999998.
-        squares = _parts("a 2-norm", args[:1], lambda: _counted_rows(args[0]).square().sum())
+        squares = _parts_of_each("a 2-norm", args[:1], _own_squares)
         return torch.linalg.vector_norm(args[0].read_alone()) if squares is None else squares.sum().sqrt()
-    norms = _norms([args[0]], 2 if order is None else order, kwargs.get("dtype"))
-    return norms[0].clone()
+    return norms([args[0]], 2 if order is None else order, kwargs.get("dtype"))[0].clone()
 
 
 def _total_rule(reduce: Callable[..., Tensor]) -> Callable[..., Any]:

@@ -41,8 +41,12 @@ _PLAIN_TYPES = {bool, int, float, type(None), torch.dtype, Tensor}
 def apply_rules(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operator = _describe(func)
     with torch_internals.without_torch_function():
-        result = operator.rule(operator, args, kwargs)
-        return _on_wholes(operator, args, kwargs) if result is NotImplemented else result
+        try:
+            result = operator.rule(operator, args, kwargs)
+            return _on_wholes(operator, args, kwargs) if result is NotImplemented else result
+        except torch.OutOfMemoryError as error:
+            _note_out_of_memory(error, args)
+            raise
 
 
 def try_fast_path(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -56,10 +60,20 @@ def try_fast_path(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if any(isinstance(value, ActsAsWhole) for value in args) or not _PLAIN_TYPES.issuperset(map(type, kwargs.values())):
         return NotImplemented
-    result = operator.rule(operator, args, kwargs)
+    try:
+        result = operator.rule(operator, args, kwargs)
+    except torch.OutOfMemoryError as error:
+        _note_out_of_memory(error, args)
+        raise
     if result is None:
         return args[0] if operator.name.startswith("_foreach_") else None
     return result if result is NotImplemented else tuple(result)
+
+
+def _note_out_of_memory(error: BaseException, args: Any) -> None:
+    """No hook sees an error in an optimizer's step, but its operators come through here."""
+    for shard in trees.leaves(args, ShardBase)[:1]:
+        shard.spec.placement.coordinator.note_if_out_of_memory(error)
 
 
 @functools.cache

@@ -67,6 +67,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             self._has_advised = common.advise_param_dtype(
                 module, self.mixed_precision, "sharding={{'param_dtype': {}}}"
             )
+        if self._sharder.logs.is_on and self._trained_model() is None and _trains(module):
+            self._sharder.logs.begin(module)
         is_wrapped = isinstance(model, sharded.ShardedModule)
         # In evaluation mode accelerate adds autocast and compilation, but no DDP.
         prepared = super().prepare_model(module if is_wrapped else model, device_placement=False, evaluation_mode=True)
@@ -125,6 +127,18 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             for sampler, value in before:
                 sampler.even_batches = value
 
+    # Logging
+
+    @overrides(Accelerator)
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """With `report` among the options, the figures for the steps since the last call are logged too."""
+        if self._sharder.logs.is_on and (model := self._trained_model()) is not None:
+            values = {**values, **self._sharder.logs.scalars(model)}
+        super().log(values, *args, **kwargs)
+
+    def _trained_model(self) -> nn.Module | None:
+        return next(filter(_trains, filter(None, map(sharded_wrapper, self._models))), None)
+
     # Saving
 
     @overrides(Accelerator)
@@ -171,3 +185,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     def _a_sharded_model(self) -> nn.Module | None:
         return next(filter(None, map(sharded_wrapper, self._models)), None)
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(param.requires_grad for param in module.parameters())

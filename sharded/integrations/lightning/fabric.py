@@ -30,7 +30,12 @@ class ShardedFabricStrategy(shared.ServeBeforeCollectives, DDPStrategy):
     """What a `ShardedStrategy` turns into when `Fabric` takes it. Subclass this one to change it."""
 
     def __init__(self, **options: Any) -> None:
-        lightning_options, self._options, self._checkpoints = shared.split_options(options)
+        lightning_options, self._options, self._checkpoints, logs = shared.split_options(options)
+        if logs.is_on:
+            raise ValueError(
+                "Under Fabric the loop is yours, so report=True has no log to join. Leave it out, and call "
+                "fabric.log_dict(sharded.report(model).scalars()) on rank zero."
+            )
         super().__init__(**lightning_options)
         self._backward_sync_control = _NoSyncControl()
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import sharded
 from sharded.checkpoint.format.locations import location
 from sharded.integrations import common
+from sharded.integrations.logs import ReportInLogs
 
 _LIGHTNING_ARGUMENTS = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
 _KEY = "lightning"
@@ -47,12 +48,14 @@ class ServeBeforeCollectives:
             common.serve_until_all_arrive(self._sharded)
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], common.CheckpointOptions]:
-    """Lightning's arguments, those of `ShardedModule`, and those for checkpoints."""
+def split_options(
+    options: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any], common.CheckpointOptions, ReportInLogs]:
+    """Lightning's arguments, those of `ShardedModule`, those for checkpoints, and that for logs."""
     sharding_options = {name: value for name, value in options.items() if name not in _LIGHTNING_ARGUMENTS}
     lightning_options = {name: value for name, value in options.items() if name in _LIGHTNING_ARGUMENTS}
-    checkpoints = common.CheckpointOptions(sharding_options)
-    return lightning_options, common.checked_options(sharding_options, "ShardedStrategy"), checkpoints
+    checkpoints, logs = common.CheckpointOptions(sharding_options), ReportInLogs(sharding_options)
+    return lightning_options, common.checked_options(sharding_options, "ShardedStrategy"), checkpoints, logs
 
 
 def shard(module: nn.Module, device: torch.device, options: Mapping[str, Any]) -> nn.Module:

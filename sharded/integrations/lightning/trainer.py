@@ -22,6 +22,7 @@ from sharded.checkpoint.format.locations import location
 from sharded.integrations import common, overrides
 from sharded.integrations.lightning import shared
 from sharded.integrations.lightning.fabric import ShardedFabricStrategy
+from sharded.integrations.lightning.logs import ReportCallback
 
 
 class ShardedStrategy(shared.ServeBeforeCollectives, DDPStrategy):
@@ -36,7 +37,7 @@ class ShardedStrategy(shared.ServeBeforeCollectives, DDPStrategy):
 
     def __init__(self, **options: Any) -> None:
         self._arguments = options
-        lightning_options, self._options, self._checkpoints = shared.split_options(options)
+        lightning_options, self._options, self._checkpoints, self._logs = shared.split_options(options)
         super().__init__(**lightning_options)
         self._resumed: str | None = None
         self._to_remove: list[Any] = []
@@ -62,6 +63,9 @@ class ShardedStrategy(shared.ServeBeforeCollectives, DDPStrategy):
         self._shard()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            if self._logs.is_on and not any(isinstance(one, ReportCallback) for one in callbacks):
+                callbacks.append(ReportCallback(self._logs))
         self.setup_precision_plugin()
 
     def _shard(self) -> pl.LightningModule:

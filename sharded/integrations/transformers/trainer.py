@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
+from transformers import Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
 
 import sharded
 from sharded.integrations import common, overrides
 from sharded.integrations.accelerate import ShardedAccelerator
+from sharded.integrations.logs import ReportInLogs
 from sharded.integrations.sharder import Sharder, Sharding, keeping_whole
 from sharded.integrations.transformers import engines, streaming
 from sharded.integrations.transformers.checkpoints import Checkpointing
@@ -51,10 +52,21 @@ def shard_trainer(cls: type) -> Any:
     return type(f"Sharded{cls.__name__}", bases, about)
 
 
+class _BeginningReports(TrainerCallback):
+    def __init__(self, logs: ReportInLogs) -> None:
+        self._logs = logs
+
+    def on_train_begin(self, *args: Any, model: nn.Module, **kwargs: Any) -> None:
+        """After the resume, whose time is no part of a step."""
+        self._logs.begin(model)
+
+
 class _Below(Checkpointing, Resuming):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with streaming.loading_as_usual():  # `Trainer` calls the user's callbacks, which may load on one rank.
             super().__init__(*args, **kwargs)
+        if self._sharder.logs.is_on:
+            self.add_callback(_BeginningReports(self._sharder.logs))
 
     @overrides(Trainer)
     def add_callback(self, callback: Any) -> None:
@@ -73,6 +85,12 @@ class _Below(Checkpointing, Resuming):
     def call_model_init(self, trial: Any = None) -> Any:
         with streaming.loading_into_shards(self._sharder):
             return self._sharder.shard(super().call_model_init(trial))
+
+    @overrides(Trainer)
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:  # Only a log of training steps has that key.
+            logs.update(self._sharder.logs.scalars(self._module))
+        super().log(logs, *args, **kwargs)
 
     @staticmethod
     @overrides(Trainer)

@@ -319,7 +319,9 @@ def _or_else_end_the_job(layer: Layer) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not (coordinator := layer.model.coordinator).world.alone:
+        coordinator = layer.model.coordinator
+        coordinator.note_if_out_of_memory(error)
+        if not coordinator.world.alone:
             coordinator.abort(f"rank {coordinator.rank} raised {error!r:.900} in {layer.unit.name}. Restart the job.")
         raise
 
@@ -376,6 +378,8 @@ def _exchange_gradients(
         rows = {at: route.own_rows(at, grads.pop(_FIRST_STACK + at)) for at in positions}
         layer.model.coordinator.need(Entry(END_OF_EXCHANGE, layer.model.id, unit.number, 0, 0))
         if positions:
+            if layer.model.nonfinite.is_on:
+                layer.model.nonfinite.check({unit.params[at].spec.name: rows[at] for at in rows}, are_experts=True)
             layer.model.coordinator.add_reduce(layer.model.gradients.take_rows(unit, rows, got))
     return [tokens_grad, weight_grad, *factor_grads]
 

@@ -13,7 +13,7 @@ from torch.autograd import graph
 from torch.autograd.graph import GradientEdge
 
 from sharded import torch_internals
-from sharded.runtime.backward import any_graph_is_alive
+from sharded.runtime.backward import RUNNING, any_graph_is_alive, note_out_of_memory
 from sharded.runtime.patches.mechanism import replaced
 from sharded.runtime.saved import are_ours
 from sharded.runtime.weights import parameter_of
@@ -31,13 +31,20 @@ def _running(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not any_graph_is_alive():
             return stock(*args, **kwargs)
         inputs = args[_INPUTS] if len(args) > _INPUTS else ()
-        with torch.autograd.set_multithreading_enabled(False):  # See Note [Threads].
-            if not any(map(_is_weight_in_a_pass, inputs or ())):
-                return stock(*args, **kwargs)
-            if not kwargs.get("accumulate_grad"):
-                return _gradients_of_weights(stock, *args, **kwargs)
-            params = tuple(parameter_of(one) if _is_weight_in_a_pass(one) else one for one in inputs)
-            return stock(*args[:_INPUTS], params, *args[_INPUTS + 1 :], **kwargs)
+        outer, RUNNING.callbacks = RUNNING.callbacks, ()
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # See Note [Threads].
+                if not any(map(_is_weight_in_a_pass, inputs or ())):
+                    return stock(*args, **kwargs)
+                if not kwargs.get("accumulate_grad"):
+                    return _gradients_of_weights(stock, *args, **kwargs)
+                params = tuple(parameter_of(one) if _is_weight_in_a_pass(one) else one for one in inputs)
+                return stock(*args[:_INPUTS], params, *args[_INPUTS + 1 :], **kwargs)
+        except torch.OutOfMemoryError as error:
+            note_out_of_memory(error)
+            raise
+        finally:
+            RUNNING.callbacks = outer
 
     return run
 
