@@ -34,6 +34,7 @@ from sharded.schedule import (
     COMPARISON,
     END_OF_EXCHANGE,
     EXCHANGES,
+    GATHERS,
     NON_RANK_TOPICS,
     OPTIONAL,
     REDUCES,
@@ -235,7 +236,7 @@ class Coordinator:
 
     def _log_plan(self, kind: Request, plan: Plan, misses: int) -> None:
         if _log.isEnabledFor(logging.DEBUG):
-            entries = [key.entry for key in plan.keys if key.entry.op != ADVANCE_REDUCES]
+            entries = [key.entry for key in plan.keys if key.entry.op in GATHERS + REDUCES + EXCHANGES]
             order = ", ".join(
                 f"{entry.op} {self.models[entry.model].name_of(entry)}"
                 for entry in entries
@@ -482,7 +483,8 @@ class Coordinator:
         if topic == "steps":
             return (socket.gethostname(), self.step_log.answer(*arguments)), ()
         if topic == shortages.TOPIC:
-            return self.shortages.hear(*arguments), ()
+            self.shortages.hear(*arguments)
+            return None, ()
         return self.giver.answer(topic, *arguments)
 
     def _own_report(self, request: Request | None) -> Report:

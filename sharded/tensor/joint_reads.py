@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sharded import torch_internals
@@ -70,7 +71,7 @@ def stack_looking_ahead(what: str, shard: ShardBase, own_parts: OwnParts) -> Ten
     digest = sum(digest_of_value(one, describe(one)) for one in shards)
     if not meet_to_read(f"{what}, with the next gradients ({digest})", [shard], shard.spec.static):
         return None
-    columns = all_gather(own_parts(shards), shard).split(1, dim=1)
+    columns = torch.split(all_gather(own_parts(shards), shard), 1, dim=1)
     results |= {_key_to_remember(what, [one]): column for one, column in zip(shards, columns, strict=True)}
     return columns[0]
 

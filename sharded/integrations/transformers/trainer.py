@@ -56,9 +56,9 @@ class _BeginningReports(TrainerCallback):
     def __init__(self, logs: ReportInLogs) -> None:
         self._logs = logs
 
-    def on_train_begin(self, *args: Any, model: nn.Module, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         """After the resume, whose time is no part of a step."""
-        self._logs.begin(model)
+        self._logs.begin(kwargs["model"])
 
 
 class _Below(Checkpointing, Resuming):
