@@ -98,9 +98,15 @@ class Reference:
 class Composite:
     """A saved tensor subclass that is made of wholes, as a quantized weight is. Each part is saved on its own."""
 
-    def __init__(self, tensor: Any, hooks: graph.saved_tensors_hooks) -> None:
+    def __init__(self, tensor: Any, hooks: graph.saved_tensors_hooks, record: ForwardRecord | None) -> None:
         self._kind, self._unpack = type(tensor), hooks.unpack_hook
-        self._parts = {name: hooks.pack_hook(part) for name, part in packed.inner_tensors(tensor).items()}
+        self._parts = {}
+        for name, part in packed.inner_tensors(tensor).items():
+            found = None
+            # A subclass takes views below autograd, so their versions begin at zero, whatever the whole's is.
+            if _is_marked(part) and not version_of(part):
+                found = _refer(part, getattr(part.untyped_storage(), MARK), record)
+            self._parts[name] = found or hooks.pack_hook(part)
         self._rest = tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride()
 
     def restore(self) -> Any:
@@ -122,7 +128,7 @@ class SavingHooks(graph.saved_tensors_hooks):
                 if is_dtensor(tensor) and (found := _refer_to_part(tensor, record)):
                     return found
                 if packed.is_composite(tensor) and any(map(_is_marked, packed.inner_tensors(tensor).values())):
-                    return Composite(tensor, SavingHooks(record, outer))
+                    return Composite(tensor, SavingHooks(record, outer), record)
             elif tensor.layout is _STRIDED:
                 base: Any = tensor if (viewed := base_of(tensor)) is None else viewed
                 made_by = type(base.grad_fn).__name__
