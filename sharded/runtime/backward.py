@@ -151,6 +151,11 @@ class Backward:
             self._opened |= verb == "backward"
             self._coordinator.open(Request(verb, (model.id, *self._key)), model.options.timeout, model.options.static)
 
+    def start_prefetching(self, model: ModelState) -> None:
+        """Open the pass at the first weight, even if that is still whole, so that the next gather hides behind it."""
+        if self._reducing is not None and model.options.stage == 3:
+            self.open(model)
+
     def finish(self, failed: bool) -> None:
         involved, reducing = self._involved, self._reducing
         self._end, self._involved, self._reducing = None, [], None

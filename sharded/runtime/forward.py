@@ -274,6 +274,8 @@ class Forward:
                 self.backward.join(record)
                 if self.backward.repeats.sums:
                     self.backward.repeats.turn_to(model, unit)
+                if self._coordinator.schedule.open is None:
+                    self.backward.start_prefetching(model)
             if exact:
                 return self.fetch(model, unit, 1 << at)[0]
             whole = self.whole(model, unit)

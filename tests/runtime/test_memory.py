@@ -74,6 +74,21 @@ def test_a_module_that_takes_a_units_place_gathers_nothing(ranks):
     assert ranks.run(program) == [{"0": 1}] * 2
 
 
+def test_the_backward_prefetches_while_the_unit_that_stayed_whole_computes(ranks):
+    def program():
+        model, seen = sharded.ShardedModule(blocks(2)), []
+
+        def watch(layer, args, output):
+            output.register_hook(lambda grad: seen.append(sharded.stats(model).gathers_by_unit["0"]))
+
+        backward(model)
+        model.module[1][0].register_forward_hook(watch)
+        backward(model)
+        return seen
+
+    assert ranks.on("sim").run(program) == [[4]] * 2
+
+
 def test_a_whole_is_a_tensor_in_its_own_right_and_no_view(ranks):
     def program():
         model = sharded.ShardedModule(nn.Linear(3, 5))
