@@ -202,6 +202,8 @@ class Model(ModelState):
             self.wholes.invalidate()
             if self.node_cache is not None:
                 self.node_cache.drop(indices)
+            if self.float8_scales is not None:
+                self.float8_scales.drop()
         if self.aliases:
             self.aliases.before_write([self.params[index] for index in indices])
 
@@ -224,6 +226,8 @@ class Model(ModelState):
         self.wholes.note_alias(self.params[index])
         if self.node_cache is not None:
             self.node_cache.note_alias(index)
+        if self.float8_scales is not None:
+            self.float8_scales.note_alias(index)
         self._wait_for_uploads()
 
     def note_whole(self, index: int, whole: Tensor) -> None:
@@ -255,6 +259,8 @@ class Model(ModelState):
         found = self.versions.statements(verb)
         if self.node_cache is not None:
             found.append(("node cache", self.id, *self.node_cache.statement()))
+        if self.float8_scales is not None and self.float8_scales.before_meeting():
+            found.append(("float8 scales", self.id))
         if verb not in BACKWARDS:
             return found
         if not self.coordinator.world.alone:
@@ -268,6 +274,8 @@ class Model(ModelState):
     def hear_every_meeting(self, merged: Report) -> None:
         if self.node_cache is not None:
             self.node_cache.hear(one[2:] for one in merged if one[:2] == ("node cache", self.id))
+        if self.float8_scales is not None:
+            self.float8_scales.after_meeting(("float8 scales", self.id) in merged)
 
     def hear(self, merged: Report, before_write: bool) -> None:
         self.versions.hear(merged, before_write)
@@ -339,6 +347,8 @@ class Model(ModelState):
         self.versions.start_over()
         if self.node_cache is not None:
             self.node_cache.start_over()
+        if self.float8_scales is not None:
+            self.float8_scales.drop()
         self._wait_for_uploads()  # The buffers of a gather that was given up may be used again.
 
     def measure(self) -> tuple[int, dict[str, int]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sharded import torch_internals
 from sharded.layout import UnitLayout
 from sharded.runtime.aliases import Aliases
+from sharded.runtime.float8 import scales_for
 from sharded.runtime.gradients import Gradients, Syncing
 from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.nonfinite import Nonfinite
@@ -60,7 +61,8 @@ class ModelState:
         self.versions = new_versions()
         self.aliases.lay_out(self.units)
         self.node_cache = cache = self._new_node_cache()
-        self.wholes = Wholes(self.units, self.placement, self.options, self.versions, cache)
+        self.float8_scales = scales_for(self.params, self.placement, self.options.static)
+        self.wholes = Wholes(self.units, self.placement, self.options, self.versions, cache, self.float8_scales)
         self.gradients = Gradients(
             id, self.places, dict(blueprint.ignored), self.placement, self.versions, self.syncing, cache
         )

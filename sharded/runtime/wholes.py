@@ -15,6 +15,7 @@ Note [Who holds a whole]
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import weakref
@@ -29,6 +30,7 @@ from sharded import torch_internals
 from sharded.comm import Stages, all_at_once
 from sharded.runtime.activations import Activations
 from sharded.runtime.edits import Edits
+from sharded.runtime.float8 import Float8Scales
 from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.options import Options
 from sharded.runtime.unit import BoundBatch, Unit, Whole
@@ -79,10 +81,16 @@ class Binding:
 
 class Wholes:
     def __init__(
-        self, units: list[Unit], placement: Placement, options: Options, versions: Versions, cache: NodeCache | None
+        self,
+        units: list[Unit],
+        placement: Placement,
+        options: Options,
+        versions: Versions,
+        cache: NodeCache | None,
+        scales: Float8Scales | None,
     ) -> None:
         self._units, self._placement, self._options, self._versions = units, placement, options, versions
-        self._node_cache = cache
+        self._node_cache, self._scales = cache, scales
         self.edits = Edits(placement.coordinator, versions, cache)
         self.keeps_only_the_last = options.stage == 3 and options.memory_budget is None
         self.bindings: dict[Unit, Binding] = {}
@@ -130,7 +138,10 @@ class Wholes:
     ) -> Stages[list[Tensor]]:
         transfers: list[Any] = []
         for at, (extension, dtype) in batch.extended.items():
-            transfers.append(extension.gather(batch.params[at], dtype, sizes))
+            wrap = extension.wrapped
+            if self._scales is not None and batch.indices[at] in self._scales:
+                wrap = functools.partial(self._scales.wrapped, batch.indices[at])
+            transfers.append(extension.gather(batch.params[at], dtype, sizes, wrap))
             shards[at] = shards[at].new_empty(0)
         if self._node_cache is None:
             transfers.append(batch.buckets.run(shards, self._placement.stream_for(shards)))

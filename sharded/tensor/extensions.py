@@ -6,7 +6,7 @@ Such a weight is sharded as the plain tensor that it wraps, and its rows are wra
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,13 +44,16 @@ class Extension:
         vars(tensor := plain.as_subclass(self.kind)).update(self.context)
         return tensor
 
-    def gather(self, param: Any, dtype: torch.dtype, sizes: list[int]) -> Stages[Tensor]:
-        """The first tensor that travels, which carries the rest. Their bytes are added to `sizes`."""
+    def gather(self, param: Any, dtype: torch.dtype, sizes: list[int], wrap: Callable[[Tensor], Any]) -> Stages[Tensor]:
+        """The first tensor that travels, which carries the rest. Their bytes are added to `sizes`.
+
+        `wrap` puts the rows in the weight's class, as `wrapped` does.
+        """
         cut, placement = param.spec.cut, param.spec.placement
         rows, each = param.local.detach().to(placement.device), -(-cut.shape[0] // cut.size)
         if len(rows) < each:
             rows = torch.cat([rows, rows.new_zeros(each - len(rows), *rows.shape[1:])])
-        hook = self.wrapped(rows).fsdp_pre_all_gather
+        hook = wrap(rows).fsdp_pre_all_gather
         if len(inspect.signature(hook).parameters) == 1:
             inputs, metadata = hook(self.mesh)
         else:

@@ -1,6 +1,7 @@
 """Quantized weights, and those that say how they are gathered, held against the unsharded model."""
 
 import copy
+from unittest import mock
 
 import bitsandbytes
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torchao import quantization
 
 import sharded
+from sharded.comm.transports import Transport
 from tests.support.memory import LiveBytes
 
 pytestmark = pytest.mark.every_backend
@@ -155,6 +157,44 @@ def test_float8_training_gathers_one_byte_a_weight(ranks, world, recompute):
     (result, (gathered, held)), *_ = ranks.run(run, True, world=world)
     torch.testing.assert_close(result, plain_result(ranks, float8, False), rtol=0, atol=1e-6)
     assert gathered == 6 * WIDTH * (-WIDTH % world + WIDTH) and held < 3 * WIDTH**2
+
+
+@pytest.mark.parametrize(("options", "all_reduces"), [({}, 1), ({"offload": True}, 1), ({"static": True}, 4)])
+def test_float8_weights_take_their_scales_in_one_all_reduce_and_never_use_a_stale_one(ranks, options, all_reduces):
+    def run():
+        model, plain, x = sharded.ShardedModule(float8(True), **options), float8(False), torch.ones(2, WIDTH)
+        optimizer, state = torch.optim.SGD(model.parameters(), 0.5), plain.state_dict()
+        counted = mock.patch.object(Transport, "all_reduce", autospec=True, side_effect=Transport.all_reduce)
+        for _ in range(3):
+            with counted as ours, mock.patch("torchao.float8.float8_utils.all_reduce") as torchaos:
+                for _ in range(2):
+                    model(x).sum().backward()
+            optimizer.step()
+        assert (ours.call_count, torchaos.call_count) == (all_reduces, 0)
+        assert sharded.stats(model).gathers_by_unit["3"] == 3 * 2 * 2  # The graph has kept no weight.
+
+        def compare():
+            torch.testing.assert_close(model(x), plain(x), rtol=0, atol=1e-6)
+
+        # Each edit makes a weight's largest value much larger, so that an old scale would cut it off.
+        model.load_state_dict(state)
+        compare()
+        for one in model.module, plain:
+            one[1][0].weight.data.mul_(3)
+        compare()
+        rows = model.module[2][0].weight.to_local() if torch.distributed.get_rank() == 0 else None
+        for _ in range(2):  # One rank edits its rows, in a way that torch does not count.
+            plain[2][0].weight.data[: WIDTH // 2] *= 3
+            if rows is not None:
+                rows.data.mul_(3)
+            compare()
+        plain[2][0].weight.data[: WIDTH // 2] *= 3
+        if rows is not None:
+            rows.data.mul_(3)
+        del rows
+        compare()
+
+    ranks.run(run)
 
 
 def test_a_subclass_with_its_own_gather_is_honoured_and_one_without_is_refused(ranks):
