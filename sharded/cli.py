@@ -14,14 +14,19 @@ from sharded.checkpoint.format.locations import location
 from sharded.checkpoint.inspecting import inspect
 from sharded.converting.commands import add_average, add_export
 from sharded.errors import LoadError, ShardedError
+from sharded.integrations.stand_ins import command as run
 from sharded.planning.command import add_plan
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] == "run":  # Outside the `try` below, since a script's errors are its own.
+        return run.main(arguments[1:])
     parser = argparse.ArgumentParser(prog="sharded", description="Tools for sharded data-parallel training.")
     parser.add_argument("--version", action="version", version=f"sharded {sharded.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    commands.add_parser("run", help=run.SUMMARY)
     add_check(commands)
     add_plan(commands)
     _add_inspect(commands)

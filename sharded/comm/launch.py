@@ -136,14 +136,30 @@ def _find_launch() -> _Launch | None:
     return None
 
 
-def _store(launch: _Launch | None) -> dist.Store:
-    if launch is None or launch.size == 1:
-        return dist.HashStore()
+def export_torchrun_variables() -> None:
+    """Under `srun` or `mpirun`, set what torchrun would, for a script that reads those variables itself."""
+    if (launch := _find_launch()) is None or launch.launcher == "torchrun" or launch.size == 1:
+        return
+    _default_to_slurms_address(launch)
+    # Slurm may show each task only its own GPU, and scripts take LOCAL_RANK for the index of theirs.
+    has_one_device = re.fullmatch(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    local_rank = 0 if has_one_device else _local_rank(launch.rank, launch.size)
+    os.environ.setdefault("LOCAL_RANK", str(local_rank))
+    os.environ.update(RANK=str(launch.rank), WORLD_SIZE=str(launch.size))
+
+
+def _default_to_slurms_address(launch: _Launch) -> None:
     nodes = os.environ.get("SLURM_STEP_NODELIST", os.environ.get("SLURM_NODELIST"))
     if launch.launcher == "Slurm" and nodes:
         os.environ.setdefault("MASTER_ADDR", _first_host(nodes))
         job, step = (int(os.environ.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
         os.environ.setdefault("MASTER_PORT", str(20000 + (job * 7 + step) % 10000))
+
+
+def _store(launch: _Launch | None) -> dist.Store:
+    if launch is None or launch.size == 1:
+        return dist.HashStore()
+    _default_to_slurms_address(launch)
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ShardedError(
             f"{launch.launcher} started this process as rank {launch.rank} of {launch.size}, but the ranks cannot find "

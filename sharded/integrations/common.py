@@ -87,6 +87,12 @@ def is_sharded(module: nn.Module) -> bool:
     return any(isinstance(parameter, sharded.Shard) for parameter in module.parameters())
 
 
+def widen_what_trains(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        if parameter.requires_grad and parameter.dtype.itemsize < 4:
+            parameter.data = parameter.to(torch.float32)
+
+
 def inner_module(model: nn.Module) -> Any:
     return model.module if isinstance(model, sharded.ShardedModule) else model
 

@@ -82,13 +82,13 @@ def from_pretrained(
         pretrained.fill(base)
         module = peft.add_adapter(base, config)
         if is_mixed and pretrained.dtype is None:
-            widen_what_trains(module)
+            common.widen_what_trains(module)
         following.wrap_the_rest(module)
         model = wrapper_of(module)
     else:
         module = peft.add_adapter_without_weights(base, config)
         if is_mixed and pretrained.dtype is None:
-            widen_what_trains(module)
+            common.widen_what_trains(module)
         model = sharded.ShardedModule(module, init=zero_init, **sharding)
         pretrained.fill(peft.without_adapters(module))
         peft.fill_modules_to_save(module)
@@ -248,12 +248,6 @@ def _as_dtype(given: Any) -> torch.dtype | None:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype={given!r} is not a type. Pass one such as torch.bfloat16, its name, or 'auto'.")
     return dtype
-
-
-def widen_what_trains(module: nn.Module) -> None:
-    for parameter in module.parameters():
-        if parameter.requires_grad and parameter.dtype.itemsize < 4:
-            parameter.data = parameter.to(torch.float32)
 
 
 def zero_init(module: nn.Module) -> None:

@@ -26,7 +26,7 @@ class Patch(NamedTuple):
     target: str
     lasts: str  # While there is this.
     reason: str
-    apply: Apply | None = None  # None for a look at a stack, which changes nothing.
+    apply: Apply | None = None  # None for what `sharded run` applies, and for a look at a stack.
 
 
 TABLE = (
@@ -101,6 +101,11 @@ TABLE = (
         "a decoder that `context_parallel=` has split",
         "Attention exchanges tokens for heads around the model's own function, in a recomputation too.",
         attention.redirection,
+    ),
+    Patch(
+        "DDP, the trainers and the others in `integrations/stand_ins/installing.py`",
+        "a script under `sharded run`",
+        "It gets their sharded forms with no edit.",
     ),
     Patch(
         "A look at the trainer's stack (`coordinator/stacks.py`)",
