@@ -63,7 +63,12 @@ def make_plain(model: Model, to_meta: Collection[Tensor] = ()) -> None:
         if dtensors:
             replace_parameters(module, dtensors)
         if attach.table_of(module) is not None:
-            chunking.uninstall(module)
-            offloading.uninstall(module)
-            attach.detach(module)
+            remove_hooks(module)
         packed.put_together(module)
+
+
+def remove_hooks(module: nn.Module) -> None:
+    """Take all that wrapping has put on this one module off it."""
+    chunking.uninstall(module)
+    offloading.uninstall(module)
+    attach.detach(module)

@@ -6,9 +6,12 @@ Each answer has been simulated. A large model takes most of a minute for that, s
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Any
 
+from sharded.integrations.stand_ins.flags import as_words
+from sharded.module.wrapper import option_names
 from sharded.planning.simulation import Forecast
 
 CHOSEN = {"stage": 3, "memory_budget": None, "activation_budget": None, "recompute": False, "offload": False}
@@ -90,12 +93,22 @@ def rounded(size: int, up: bool = False) -> int:
 
 
 def as_line(options: Options) -> str:
-    """The call to paste. Options at their defaults are left out."""
+    """The call to paste."""
+    given = [f"{name}={json.dumps(one) if isinstance(one, str) else one}" for name, one in _to_show(options).items()]
+    return f"sharded.ShardedModule({', '.join(['model', *given])})"
 
-    def shown(name: str, value: Any) -> str:
+
+def as_command(options: Options) -> str:
+    """The same for a script that is not to be edited."""
+    return " ".join(filter(None, ["torchrun ... -m sharded run", as_words(_to_show(options)), "SCRIPT"]))
+
+
+def _to_show(options: Options) -> Options:
+    """Options at their defaults are left out, and sizes are written as people do."""
+    shown = {name: value for name, value in options.items() if value not in (None, option_names()[name].default)}
+    for name, value in shown.items():
         if name.endswith(("_budget", "_cache")) and value % 2**10 == 0:
-            return f'"{value // 2**20}MiB"' if value % 2**20 == 0 else f'"{value // 2**10}KiB"'
-        return str(value)
-
-    given = {name: value for name, value in options.items() if value is not None and value != CHOSEN.get(name, False)}
-    return f"sharded.ShardedModule({', '.join(['model', *(f'{k}={shown(k, v)}' for k, v in given.items())])})"
+            shown[name] = f"{value // 2**20}MiB" if value % 2**20 == 0 else f"{value // 2**10}KiB"
+        elif isinstance(value, tuple):
+            shown[name] = list(value)
+    return {name: value for name, value in shown.items() if value is not False or option_names()[name].default}

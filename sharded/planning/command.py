@@ -17,7 +17,9 @@ import torch
 
 from sharded.comm.world import SIMULATED_HOST_SIZE
 from sharded.layout import parse_bytes, select_names
+from sharded.module.text import as_dtype
 from sharded.planning import advice, network, report
+from sharded.planning.config import FromFile
 from sharded.planning.simulation import MAX_WORLD_SIZE, OPTIMIZERS, Forecast, Job, simulate
 from sharded.planning.workloads import Build, Input, load_workload
 
@@ -29,7 +31,7 @@ _KEPT_OPTIONS = ("units", "ignore", "param_dtype", "reduce_dtype")  # Which the 
 def add_plan(commands: Any) -> None:
     summary = "say how much memory a rank needs and how many bytes it moves, with no cluster"
     parser = commands.add_parser("plan", help=summary, description=f"{summary.capitalize()}.")
-    parser.set_defaults(run=_plan)
+    parser.set_defaults(run=_plan, unsimulated={})
     parser.add_argument("model", help="a Hugging Face config.json, folder or name; or package.module:factory")
 
     add = parser.add_argument_group("the job").add_argument
@@ -50,7 +52,8 @@ def add_plan(commands: Any) -> None:
     add("--trainable", nargs="+", metavar="GLOB", help="freeze all parameters but these")
 
     add = parser.add_argument_group("the options of ShardedModule").add_argument
-    add("--stage", type=int, choices=(2, 3), default=3)
+    add("--config", action=FromFile, metavar="FILE", help="as for sharded run; flags win")
+    add("--stage", type=int, choices=(2, 3), help="(default 3)")
     add("--units", nargs="+", metavar="GLOB")
     add("--ignore", nargs="+", metavar="GLOB")
     add("--experts", nargs="*", metavar="GLOB", help="with no glob, transformers' own; routing is taken to be even")
@@ -76,7 +79,7 @@ def _plan(options: argparse.Namespace) -> int:
     host = report.Host(options.host_memory or psutil.virtual_memory().total, ranks_a_host, not options.host_memory)
     search = advice.Search(functools.partial(_simulate, options), options.capacity or 0, host.memory // host.ranks)
     try:
-        options.shard_size = _shard_size(options)
+        options.stage, options.shard_size = options.stage or 3, _shard_size(options)
         figure = None if options.plot is None else report.new_figure()
         forecast = search.forecast(options.batch, {name: getattr(options, name) for name in advice.CHOSEN})
         found = report.figures(forecast, options.capacity, host)
@@ -106,9 +109,10 @@ def _shard_size(options: argparse.Namespace) -> Any:
 
 def _advice(options: argparse.Namespace, search: advice.Search, ranks_a_host: int) -> dict[str, Any]:
     def described(batch: int, chosen: dict[str, Any]) -> dict[str, Any]:
-        line, forecast = advice.as_line(_kept(options) | chosen), search.forecast(batch, chosen)
+        given, forecast = _kept(options) | chosen | options.unsimulated, search.forecast(batch, chosen)
+        lines = {"line": advice.as_line(given), "run": advice.as_command(given)}
         across = forecast.sent["across nodes"]
-        return {"batch": batch, "options": chosen, "line": line, "peak": forecast.peak, "across": across}
+        return {"batch": batch, "options": chosen, **lines, "peak": forecast.peak, "across": across}
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of budgets that were only guesses.
@@ -162,9 +166,7 @@ def _count(text: str) -> int:
 
 
 def _dtype(text: str) -> torch.dtype:
-    short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-    dtype = getattr(torch, short.get(text, text), None)
-    if not isinstance(dtype, torch.dtype):
+    if not isinstance(dtype := as_dtype(text), torch.dtype):
         raise argparse.ArgumentTypeError(f"needs a type such as bfloat16, not {text!r}")
     return dtype
 

@@ -75,22 +75,26 @@ def table(found: dict[str, Any]) -> str:
 def advice(found: dict[str, Any]) -> str:
     lines = [""]
     if best := found["best"]:
-        lines += [f"With the least recomputation and traffic, at a peak of {_size(best['peak'])}:", f"  {best['line']}"]
+        lines += [f"With the least recomputation and traffic, at a peak of {_size(best['peak'])}:", *_to_paste(best)]
     else:
         lines.append("No options make this batch fit.")
     if across := found.get("across"):
         lines += [
             f"With the least traffic between nodes, {_size(across['across'])} a rank each step:",
-            f"  {across['line']}",
+            *_to_paste(across),
         ]
     if largest := found["largest"]:
         lines.append(f"The largest batch that fits is {largest['batch']}, at a peak of {_size(largest['peak'])}:")
-        lines.append(f"  {largest['line']}")
+        lines += _to_paste(largest)
     else:
         lines.append(
             "Not even one sample fits. Try more ranks, shorter samples, --lora, --4bit or --optimizer adamw-8bit."
         )
     return "\n".join(lines)
+
+
+def _to_paste(answer: dict[str, Any]) -> list[str]:
+    return [f"  {answer['line']}", f"  {answer['run']}"]
 
 
 def new_figure() -> Any:

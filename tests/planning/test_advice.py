@@ -112,3 +112,11 @@ def test_mixtrals_experts_shard_evenly_and_stay_where_they_are(capsys, tmp_path,
         assert found["device"]["most"]["weights"] <= 1.1 * 4 * found["parameters"] / world
     assert "routed evenly" in exchanged["assumes"] and "assumes" not in gathered
     assert sum(exchanged["moved"].values()) < 0.4 * sum(gathered["moved"].values())
+
+
+def test_a_file_of_options_is_planned_as_its_flags_are_and_the_advice_has_a_line_for_run(capsys, tmp_path):
+    (path := tmp_path / "options.yaml").write_text("param_dtype: bf16\nunits: [Linear]\ntimeout: 60\nstage: 2")
+    found = planned(capsys, f"{JOB} --stage 3 --config {path} --capacity 1GiB")
+    assert found["device"] == planned(capsys, f"{JOB} --param-dtype bfloat16 --units *.0 *.2")["device"]
+    flags = "--units Linear --param-dtype bfloat16 --stage 2 --timeout 60"
+    assert found["advice"]["best"]["run"] == f"torchrun ... -m sharded run {flags} SCRIPT"

@@ -163,3 +163,11 @@ def test_under_srun_a_script_finds_the_variables_of_torchrun():
         command.export_torchrun_variables()
         assert [os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")] == ["11", "16", "3"]
         assert os.environ["MASTER_ADDR"] == "gpu07" and os.environ["MASTER_PORT"]
+
+
+def test_settings_for_several_nodes_find_their_options(tmp_path):
+    zero = {"stage": 3, "mics_shard_size": 4, "zero_hpz_partition_size": 8}
+    (path := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    assert options_of("--config", path).items() >= {"shard_size": 4, "node_cache": "1024TiB"}.items()
+    found = options_of(ACCELERATE_USE_FSDP="true", FSDP_RESHARD_AFTER_FORWARD="hybrid_shard", LOCAL_WORLD_SIZE="6")
+    assert found == {"stage": 3, "shard_size": 6, "stock_files": True}

@@ -15,7 +15,7 @@ import torch
 import sharded
 from sharded.integrations import common
 from sharded.layout import parse_bytes
-from sharded.module import arguments, text
+from sharded.module import arguments, foreign, text
 from sharded.module.wrapper import option_names
 from sharded.runtime import Options
 
@@ -74,7 +74,8 @@ def all_flags() -> dict[str, Flag]:
 
 def check(options: Mapping[str, Any], source: str) -> None:
     """Refuse what is wrong whatever the model is, before a script has spent minutes on loading one."""
-    flags, typed = all_flags(), common.checked_options(options, source)
+    foreign.refuse_unknown(options, flags := all_flags(), source)
+    typed = text.with_types(options)
     for name, value in typed.items():
         if flags[name].annotation == "bool" and not isinstance(value, bool):
             raise TypeError(f"{name}={value!r} is not a switch. Pass true or false.")
@@ -92,7 +93,7 @@ def as_words(options: Mapping[str, Any]) -> str:
     """The flags that give these options, quoted for a shell."""
     flags, words = all_flags(), []
     for name, value in options.items():
-        spelling = flags[name].spelling
+        spelling = f"--{name.replace('_', '-')}"
         if isinstance(value, bool):
             words.append(spelling if value else f"--no-{spelling[2:]}")
         elif flags[name].is_switch:
@@ -103,6 +104,8 @@ def as_words(options: Mapping[str, Any]) -> str:
 
 
 def _as_word(value: Any) -> str:
+    if isinstance(value, text.TypeByGlob):
+        return _as_word(value.types)
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, list) and all(isinstance(item, str) and re.fullmatch(r"[^,\[{][^,]*", item) for item in value):

@@ -13,6 +13,7 @@ from torch import nn
 
 import sharded
 from sharded import torch_internals
+from sharded.module.unwrapping import remove_hooks
 from sharded.recompute import undo_recompute
 from sharded.runtime import attach
 
@@ -31,7 +32,7 @@ class _Pickler(pickle.Pickler):
             if isinstance(value, dict) and value is not torch_internals.parameter_table(thing):
                 vars(plain)[name] = value.copy()
         undo_recompute(plain)
-        attach.detach(plain)
+        remove_hooks(plain)
         return plain.__reduce_ex__(2)
 
 

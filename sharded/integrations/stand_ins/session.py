@@ -94,7 +94,7 @@ class Session:
 
     def announce(self, replaced: str, options: Mapping[str, Any]) -> None:
         self.has_replaced = True
-        hidden = ("device", "process_group", "stock_files")
+        hidden = ("device", "process_group", "stock_files", "report")
         shown = {name: value for name, value in options.items() if name not in hidden or name in self.options}
         self.say(f"{replaced} is replaced by its sharded form.")
         if self.translation is not None:

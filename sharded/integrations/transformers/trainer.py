@@ -29,8 +29,8 @@ from sharded.integrations.transformers.checkpoints import Checkpointing
 from sharded.integrations.transformers.resuming import Resuming
 
 _REFUSED = {
-    "fsdp": "The model is sharded here. Remove fsdp and deepspeed from the arguments.",
-    "deepspeed": "The model is sharded here. Remove fsdp and deepspeed from the arguments.",
+    "fsdp": "The model is sharded here. Remove fsdp and deepspeed from the arguments, or use `sharded run`.",
+    "deepspeed": "The model is sharded here. Remove fsdp and deepspeed from the arguments, or use `sharded run`.",
     "use_transformers_continuous_batching": "It runs the model on a thread of its own. Leave it out.",
 }
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from sharded.comm.world import SIMULATED_HOST_SIZE
+
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -58,5 +60,6 @@ def section(settings: dict[str, Any], name: str, source: str) -> dict[str, Any]:
     return found
 
 
-def ranks_on_a_node() -> int | None:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "0")) or torch.accelerator.device_count() or None
+def ranks_on_a_node() -> int:
+    """Where there is no job and no GPU, as under `sharded plan`, that of its simulated hosts."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "0")) or torch.accelerator.device_count() or SIMULATED_HOST_SIZE
