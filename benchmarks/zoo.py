@@ -2,6 +2,7 @@
 
     python -m benchmarks.zoo                  # all of them, on two ranks
     python -m benchmarks.zoo mamba whisper --ranks 3 --stage 2 --recompute
+    python -m benchmarks.zoo --long-context   # the language models under that page's options, and which are refused
 
 Dropout, layer drop and masking stay on, with another seed on each rank, so ranks do run different parts of a model.
 """
@@ -24,6 +25,9 @@ from unittest import mock
 from benchmarks.launch import is_reporter, launch
 
 TOLERANCE = 1e-10
+SPLIT_TOLERANCE = 2e-6  # transformers sums a loss in float32, and a split or chunked sum has another order.
+LONG_CONTEXT: dict[str, Any] = {"chunk_tokens": 5, "offload_activations": True}
+REFUSED = "refused: "
 VOCABULARY = 67  # Odd, so that rows do not divide.
 IMAGE_TOKEN = VOCABULARY - 1
 
@@ -149,6 +153,9 @@ ZOO: dict[str, dict[str, tuple[str, str, dict[str, Any]]]] = {
     },
 }
 ARCHITECTURES = {name: entry for entries in ZOO.values() for name, entry in entries.items()}
+LANGUAGE_MODELS = [
+    name for kind in ("decoder", "mixture of experts", "state-space") for name in ZOO[kind] if name != "switch"
+]
 
 
 def small_options(config_class: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -287,14 +294,55 @@ def check(name: str, folder: Path, stage: int = 3, recompute: bool = False, expe
     return result
 
 
-def sweep(device: Any, names: list[str], folder: str, stage: int, recompute: bool) -> dict[str, Any]:
+def check_long_context(name: str, **options: Any) -> dict[str, Any]:
+    """Run on every rank. Two steps on a padded batch that all share, without dropout. Raises `Refused`."""
+    import torch
+
+    import sharded
+
+    def losses_of(model: Any) -> Any:
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for step in range(2):
+            tokens = torch.randint(3, IMAGE_TOKEN, (2, 13), generator=torch.Generator().manual_seed(step))
+            mask = torch.ones_like(tokens)
+            mask[0, -3:] = 0
+            losses.append(model(input_ids=tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100)).loss)
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(losses).detach()
+
+    torch.manual_seed(0)
+    plain = build(name).eval()
+    try:
+        model = sharded.ShardedModule(copy.deepcopy(plain), device="cpu", **options)
+        losses = losses_of(model)
+    except (sharded.ShardedError, ValueError) as error:
+        if "context_parallel= cannot" in str(error):
+            raise Refused(str(error).partition(". So ")[0]) from error
+        raise
+    if options.get("context_parallel", 1) > 1 and not sharded.stats(model).bytes_exchanged:
+        raise AssertionError("The tokens were not split.")
+    gap, expected = float((losses - losses_of(plain)).abs().max()), plain.state_dict()
+    gaps = [float((whole - expected[key]).abs().max()) for key, whole in sharded.iter_full(model)]
+    return {"loss": gap, "weights": max(gaps)}
+
+
+class Refused(Exception):
+    """The library has said that it cannot split this architecture's tokens."""
+
+
+def sweep(device: Any, names: list[str], folder: str, long_context: bool, **options: Any) -> dict[str, Any]:
     """Each architecture's differences, or its error."""
     import torch.distributed as dist
 
     results: dict[str, Any] = {}
+    options |= LONG_CONTEXT | {"context_parallel": dist.get_world_size()} if long_context else {}
     for name in names:
         try:
-            mine: Any = check(name, Path(folder), stage, recompute)
+            mine: Any = check_long_context(name, **options) if long_context else check(name, Path(folder), **options)
+        except Refused as refusal:
+            mine = f"{REFUSED}{refusal}"
         except Exception:
             mine = traceback.format_exc(limit=-4)
         everyones: list[Any] = [None] * dist.get_world_size()
@@ -310,22 +358,25 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--stage", type=int, choices=(2, 3), default=3)
     parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--long-context", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.names) - set(ARCHITECTURES):
         parser.error(f"{', '.join(sorted(unknown))} is not in the zoo. See --help.")
     with tempfile.TemporaryDirectory() as folder:
-        options = {"names": args.names or list(ARCHITECTURES), "stage": args.stage, "recompute": args.recompute}
+        names = args.names or (LANGUAGE_MODELS if args.long_context else list(ARCHITECTURES))
+        options = {"names": names, "stage": args.stage, "recompute": args.recompute, "long_context": args.long_context}
         results = launch("benchmarks.zoo:sweep", args.ranks, "cpu", folder=folder, **options)
-    passed = 0
+    passed, refused, tolerance = 0, 0, SPLIT_TOLERANCE if args.long_context else TOLERANCE
     for name, result in results.items():
-        good = not isinstance(result, str) and all(gap <= TOLERANCE for gap in result.values())
-        passed += good
+        good = not isinstance(result, str) and all(gap <= tolerance for gap in result.values())
+        is_refused = isinstance(result, str) and result.startswith(REFUSED)
+        passed, refused = passed + good, refused + is_refused
         text = result if isinstance(result, str) else "  ".join(f"{key} {gap:.0e}" for key, gap in result.items())
         if is_reporter():
-            print(f"{name:<20} {'ok    ' if good else 'FAILED'}  {text}")
+            print(f"{name:<20} {'ok    ' if good else '      ' if is_refused else 'FAILED'}  {text}")
     if is_reporter():
-        print(f"{passed} of {len(results)} architectures are within {TOLERANCE} of the plain model.")
-    sys.exit(passed < len(results))
+        print(f"{passed} of {len(results)} architectures are within {tolerance} of the plain model.")
+    sys.exit(passed + refused < len(results))
 
 
 if __name__ == "__main__":

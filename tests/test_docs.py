@@ -316,6 +316,15 @@ def a_group_shares_its_batches_and_gets_the_plain_gradients(run):
     torch.testing.assert_close(gradients(model), gradients(plain), rtol=1e-4, atol=1e-4)
 
 
+@runs("long-context.md", "split_attention")
+def attention_of_ones_own_gets_the_plain_gradients(run):
+    names = run(x=(x := torch.randn(2, 5, 8)))
+    (plain := names.Attention(8, 24)).load_state_dict(weights(names.model))
+    plain(x).square().mean().backward()
+    assert sharded.stats(names.model).bytes_exchanged > 0
+    torch.testing.assert_close(gradients(names.model), gradients(plain))
+
+
 @runs("optimizers.md", "elementwise(AdamW8bit)")
 def eight_bit_state_is_sharded(run):
     model = sharded.ShardedModule(nn.Linear(64, 64, bias=False))

@@ -16,7 +16,7 @@ from sharded.integrations import common
 from sharded.integrations.logs import ReportInLogs
 from sharded.module import following, text
 from sharded.module.wrapper import wrapper_of
-from sharded.runtime import model_of
+from sharded.runtime import Options, model_of
 from sharded.runtime.experts import is_from_transformers
 from sharded.runtime.patches import serve_before_collectives
 from sharded.tensor import Placement
@@ -38,6 +38,8 @@ class Sharder:
         self.logs = ReportInLogs(options)
         self.options = common.checked_options(options, "sharding=")
         self._defaults: dict[str, Any] = {}
+        # How many ranks share a batch. A model that the user has wrapped may raise it.
+        self.group_size = Options(context_parallel=self.options.get("context_parallel", 1)).context_parallel
         self._first_class: type | None = None
         self._followed: following.Settings | None = None
 
@@ -52,6 +54,9 @@ class Sharder:
         """Shard further models as the user has sharded this one. A reference must compute as its policy does."""
         self.refuse_options()
         self._followed = following.Settings.of(following.models_in(model)[0])
+
+    def note_groups_of(self, model: nn.Module) -> None:
+        self.group_size = max([self.group_size, *(one.options.context_parallel for one in following.models_in(model))])
 
     def refuse_options(self) -> None:
         if self.options:
@@ -77,6 +82,7 @@ class Sharder:
         else:
             sharded.ShardedModule(module, **self._options_for(module) | forced)
         state = state_of(module, "ShardedModule")
+        self.note_groups_of(module)
         if (size := state.coordinator.size) != (processes := PartialState().num_processes):
             raise ValueError(
                 f"The model is sharded over {size} ranks, but its data would be dealt out to {processes}. Use the "

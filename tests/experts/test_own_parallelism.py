@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded
-from examples.long_context import Attention, Exchange, LanguageModel
 from tests import simulator
 
 pytestmark = pytest.mark.every_backend
@@ -40,18 +39,48 @@ def assert_one_order(backend, logs, groups):
     assert backend != "sim" or len({group for group, _ in logs[0]}) == groups
 
 
+class Exchange(torch.autograd.Function):
+    """Entry i of dimension 0 goes to rank i, and the entry from rank i takes its place."""
+
+    @staticmethod
+    def forward(ctx, parts, group):
+        ctx.group, arrived = group, parts.new_empty(parts.shape)
+        dist.all_to_all_single(arrived, parts.contiguous(), group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Exchange.apply(grad, ctx.group), None
+
+
+class Attending(nn.Module):
+    """Takes [positions, 2 heads, width]. With a `group`, each of its two ranks has half of the positions."""
+
+    def __init__(self, group):
+        super().__init__()
+        self.group, self.qkv = group, nn.Linear(4, 12)
+
+    def forward(self, x):
+        qkv = self.qkv(x).transpose(0, 1)
+        if self.group is not None:
+            qkv = Exchange.apply(qkv, self.group).flatten(0, 1)[None]
+        mixed = nn.functional.scaled_dot_product_attention(*qkv.chunk(3, -1), is_causal=True)
+        if self.group is not None:
+            mixed = Exchange.apply(mixed[0].unflatten(0, (2, -1)), self.group)
+        return x + mixed.transpose(0, 1)
+
+
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"stage": 2}])
 def test_attention_that_exchanges_heads_for_positions(ranks, backend, options):
     def run(is_split):
         torch.set_default_dtype(torch.float64)
-        model = LanguageModel(dist.new_group() if is_split else None, layers=3, width=8, heads=2, context=6)
-        assert isinstance(model.blocks[0].attention, Attention)
-        model = sharded.ShardedModule(model, **options) if is_split else model
+        group = dist.new_group() if is_split else None
+        model = nn.Sequential(*(Attending(group) for _ in range(3)))
+        model = sharded.ShardedModule(model, units=[Attending], **options) if is_split else model
 
         def loss(generator):
-            tokens, positions = torch.randint(256, (2, 7), generator=generator), torch.arange(6)
-            positions = positions.chunk(2)[dist.get_rank()] if is_split else positions
-            model(tokens[:, positions], positions, tokens[:, positions + 1]).backward()
+            x = torch.randn(6, 2, 4, generator=generator)
+            model(x.chunk(2)[dist.get_rank()] if is_split else x).square().mean().backward()
 
         with issued() as log:
             return train(model, loss), log

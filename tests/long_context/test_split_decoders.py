@@ -1,9 +1,15 @@
 """`context_parallel=` on transformers' decoders. The judge is the plain model on each group's batch."""
 
+import re
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sharded
+from benchmarks import zoo
 from tests.long_context.decoders import TOLERANCE, batches, decoder, require_split, tokens, train
 
 SAME = {"worlds": (2,), "stages": (3,), "tolerance": TOLERANCE, "context_parallel": 2}
@@ -71,3 +77,102 @@ def test_generation_and_validation_on_one_rank_or_on_other_data_run_unsplit(rank
         assert context.plain or sharded.stats(model).bytes_exchanged > before
 
     ranks.assert_same_as_plain(loop, **SAME | {"stages": (2, 3)})
+
+
+def flash(query, key, value, padding, query_length, is_causal, position_ids=None, sliding_window=None, **_):
+    """What the kernels compute, from the arguments that transformers hands to them."""
+    index = torch.arange(query_length)
+    seen = (index[:, None] >= index) & (index[:, None] - index < sliding_window)
+    if padding is not None:
+        seen = seen & padding[:, None, None, :] & padding[:, None, :, None]
+    else:
+        samples = (position_ids == 0).cumsum(1)
+        seen = seen & (samples[:, None, :, None] == samples[:, None, None, :])
+    tensors = (one.transpose(1, 2) for one in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(*tensors, seen, enable_gqa=True).transpose(1, 2)
+
+
+def test_flash_attention_is_given_the_whole_padding_and_positions(ranks):
+    def loop(context):
+        module = decoder("Mistral", sliding_window=5)
+        module.config._attn_implementation = "flash_attention_2"
+        with mock.patch("transformers.integrations.flash_attention._flash_attention_forward", flash):
+            train(context, model := context.wrap(module), batches(2))
+        require_split(context, model)
+
+    ranks.assert_same_as_plain(loop, **SAME, recompute=True)
+
+
+def test_no_tensor_grows_with_the_square_of_the_length(ranks):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if type(result) is torch.Tensor and result.dtype is not torch.uint8:
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    def run():
+        ids, sizes = tokens(2, length=1024, rows=1), []
+        packed = {"position_ids": (torch.arange(1024) % 1000)[None], "use_cache": False}
+        padded = (
+            {"attention_mask": (torch.arange(1024) % 1000 > 2)[None]},
+            {"attention_mask": torch.arange(1024)[None] < 900},
+        )
+        for built in {}, {"family": "Mistral", "sliding_window": 600}, {"attention": "eager"}:
+            model = sharded.ShardedModule(decoder(heads=(2, 1), num_hidden_layers=1, **built), context_parallel=2)
+            for given in {}, packed, *padded:
+                with Largest() as largest:
+                    model(ids, labels=ids, **given).loss.backward()
+                sizes.append(largest.elements)
+        return max(sizes)
+
+    assert max(ranks.on("gloo").run(run)) <= 1024**2 / 8
+
+
+@pytest.mark.slow
+def test_adapters_and_compiled_blocks_train_as_on_the_plain_model(ranks):
+    def loop(context):
+        import peft
+
+        module = decoder(num_hidden_layers=1)
+        config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        model = context.wrap(peft.get_peft_model(module, config))
+        if not context.plain:
+            module.model.layers[0].compile(backend="aot_eager")
+        train(context, model, batches(2)[:1] * 2)
+        require_split(context, model)
+
+    ranks.on("gloo").assert_same_as_plain(loop, **SAME)
+
+
+def test_the_trial_tells_rounding_from_mixing_in_bfloat16_and_a_missing_cache_says_why(ranks):
+    def run():
+        ids, options = tokens(2), {"context_parallel": 2, "param_dtype": torch.bfloat16}
+        outputs = sharded.ShardedModule(decoder("Mixtral", **MIXTURE), **options)(ids, labels=ids)
+        with pytest.raises(sharded.ShardedError, match="has filled no cache.*use_cache=True"):
+            outputs.cache.get_seq_length()
+        convolving = decoder("Lfm2", layer_types=["conv", "full_attention"], initializer_range=0.02)
+        with pytest.raises(sharded.ShardedError, match="cannot split the tokens of this Lfm2Model.*mixes tokens"):
+            sharded.ShardedModule(convolving, **options)(ids, labels=ids)
+        model = sharded.ShardedModule(decoder(), **options)
+        with pytest.raises(sharded.DesyncError, match="different batches.* in labels\\."):
+            model(ids, labels=tokens(1))
+
+    ranks.run(run)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "falcon", "deepseek_v3", "bloom", "jamba"])
+def test_a_language_model_of_the_zoo_equals_the_plain_one_or_is_refused_as_the_manual_says(ranks, name):
+    def run():
+        try:
+            return max(zoo.check_long_context(name, context_parallel=2, recompute=True, **zoo.LONG_CONTEXT).values())
+        except zoo.Refused:
+            return None
+
+    (listed,) = re.findall(
+        r"^\| refused \|(.*)", (Path(__file__).parents[2] / "docs/long-context.md").read_text(), re.M
+    )
+    for gap in ranks.on("gloo").run(run):
+        assert gap is None if f"`{name}`" in listed else gap <= zoo.SPLIT_TOLERANCE

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
+from accelerate.utils import recursively_apply
 from torch import nn
 
 import sharded
 from sharded.coordinator.arrivals import all_arrive
 from sharded.functions.lookup import state_of
 from sharded.integrations import common, overrides
-from sharded.integrations.accelerate import loaders, state
+from sharded.integrations.accelerate import groups, loaders, state
 from sharded.integrations.sharder import Sharder, Sharding, sharded_wrapper
 
 _OTHER_ENGINES = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
@@ -31,6 +32,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     `sharding` holds the options of `ShardedModule`, and `writers`, `readers` and `background` for `save_state`.
     """
+
+    _gathers_groups = False  # Whether `gather` is being called for metrics.
 
     def __init__(self, *args: Any, sharding: Sharding = None, **kwargs: Any) -> None:
         sharder = Sharder(sharding)
@@ -57,12 +60,23 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     # Preparing
 
     @overrides(Accelerator)
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        for model in (one for one in args if isinstance(one, nn.Module)):
+            self._sharder.note_groups_of(model)  # A loader that comes before it must know.
+        return super().prepare(*args, **kwargs)
+
+    @overrides(Accelerator)
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         if next(model.parameters(), None) is None:
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         module = self._sharder.shard(model)
+        if any(loaders.ranks_per_batch(one) != self._sharder.group_size for one in self._dataloaders):
+            raise ValueError(
+                "This model has context_parallel=, but a loader has been prepared before it, which gives each rank a "
+                "batch of its own. Prepare the model first, or both in one call."
+            )
         if not self._has_advised:
             self._has_advised = common.advise_param_dtype(
                 module, self.mixed_precision, "sharding={{'param_dtype': {}}}"
@@ -77,8 +91,22 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return model if is_wrapped else sharded_wrapper(module)
 
     @overrides(Accelerator)
-    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
-        return loaders.follow(super().prepare_data_loader(*args, **kwargs))
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
+        size, arguments = self._sharder.group_size, (data_loader, device_placement, slice_fn_for_dispatch)
+        if size == 1 or loaders.is_followed(data_loader):
+            return loaders.follow(super().prepare_data_loader(*arguments))
+        prepared = loaders.follow(groups.prepared_loader(self, size, *arguments), size=size)
+        self._dataloaders.append(prepared)
+        return prepared
+
+    @overrides(Accelerator)
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if self._sharder.group_size > 1:
+            groups.GroupScheduler.adopt(prepared, self._sharder.group_size)
+        return prepared
 
     @overrides(Accelerator)
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -89,6 +117,30 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """The user's own module. It stays sharded, and any call into it gathers what it needs."""
         return super().unwrap_model(common.inner_module(model), *args, **kwargs)
+
+    # Metrics
+
+    @overrides(Accelerator)
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Each sample once. Under `context_parallel=`, that is one rank's data of each group."""
+        if (size := self._sharder.group_size) == 1:
+            return super().gather_for_metrics(input_data, use_gather_object)
+        try:
+            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object:
+            return super().gather_for_metrics([] if self.process_index % size else input_data, use_gather_object=True)
+        self._gathers_groups = True
+        try:
+            return super().gather_for_metrics(input_data)
+        finally:
+            self._gathers_groups = False
+
+    @overrides(Accelerator)
+    def gather(self, tensor: Any) -> Any:
+        gathered = super().gather(tensor)
+        return groups.one_of_each_group(gathered, self._sharder.group_size) if self._gathers_groups else gathered
 
     # Accumulating
 

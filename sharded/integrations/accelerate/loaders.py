@@ -28,6 +28,7 @@ from accelerate.data_loader import (
 )
 from torch.utils.data import BatchSampler, IterableDataset
 
+from sharded.integrations.accelerate import groups
 from sharded.runtime.patches import hold
 from sharded.runtime.patches.skipping import redirection, stock_function
 
@@ -71,6 +72,7 @@ class _Followed:
     resumes_itself = False  # Whether the next run goes on from `saved`, as a stateful loader's does.
     start: Position | None = None  # Where a run begins, if this loader is the rest of an epoch of `parent`.
     parent: Any = None
+    ranks_per_batch = 1  # More under `context_parallel=`.
     iteration: int
     end_of_dataloader: bool
 
@@ -106,15 +108,31 @@ def _followed_class(kind: type) -> type:
     return type(kind.__name__, (_Followed, kind), {})
 
 
-def follow(loader: Any, parent: Any = None) -> Any:
+def follow(loader: Any, parent: Any = None, size: int = 1) -> Any:
     """Have a prepared loader keep its `position`. Any other is left as it is."""
     kind: Any = type(loader)
     if kind in (DataLoaderShard, DataLoaderDispatcher):
         # accelerate's loaders have a `__class__` property, which cannot be set.
         vars(object)["__class__"].__set__(loader, _followed_class(kind))
+        loader.ranks_per_batch = size if parent is None else parent.ranks_per_batch
+        groups.dispatch_to_groups(loader, loader.ranks_per_batch)
         loader.position, loader.parent = _beginning(loader) if parent is None else parent.position, parent
         loader.patch = hold(redirection)
+        if size > 1 and _repeats(getattr(_batcher(loader), "sampler", None)):
+            raise ValueError(
+                "This trainer generates its samples on each rank, but under context_parallel= the ranks of a group "
+                "must hold the same. Leave the option out."
+            )
     return loader
+
+
+def ranks_per_batch(loader: Any) -> int:
+    return loader.ranks_per_batch if isinstance(loader, _Followed) else 1
+
+
+def _processes(loader: Any) -> int:
+    """Among how many the loader deals its samples out."""
+    return int(PartialState().num_processes // ranks_per_batch(loader))
 
 
 def is_followed(loader: Any) -> bool:
@@ -187,7 +205,7 @@ def _can_skip_samples(loader: Any) -> bool:
     if not isinstance(loader.dataset, IterableDataset):
         return _batcher(loader) is not None
     is_dealt_out = isinstance(loader, DataLoaderDispatcher) or isinstance(loader.dataset, IterableDatasetShard)
-    return loader.num_workers <= 1 and (is_dealt_out or PartialState().num_processes == 1)
+    return loader.num_workers <= 1 and (is_dealt_out or _processes(loader) == 1)
 
 
 def _beginning(loader: Any) -> Position:
@@ -195,7 +213,7 @@ def _beginning(loader: Any) -> Position:
     while _is_wrapper(owner):
         owner, is_split = owner.batch_sampler, is_split or getattr(owner, "split_batches", False)
     size = getattr(owner, "batch_size", None) or 1
-    position = Position(size if is_split else size * PartialState().num_processes, epoch=loader.iteration)
+    position = Position(size if is_split else size * _processes(loader), epoch=loader.iteration)
     sampler: Any = getattr(_batcher(loader), "sampler", None)
     if _repeats(sampler):
         position.chunk, position.repeats = sampler.batch_size, sampler.mini_repeat_count * sampler.repeat_count

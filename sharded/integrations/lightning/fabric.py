@@ -26,7 +26,7 @@ class _NoSyncControl(_BackwardSyncControl):
         return common.accumulating(module if enabled else None)
 
 
-class ShardedFabricStrategy(shared.ServeBeforeCollectives, DDPStrategy):
+class ShardedFabricStrategy(shared.ServeBeforeCollectives, shared.SamplingByGroups, DDPStrategy):
     """What a `ShardedStrategy` turns into when `Fabric` takes it. Subclass this one to change it."""
 
     def __init__(self, **options: Any) -> None:

@@ -16,6 +16,7 @@ import sharded
 from sharded.checkpoint.format.locations import location
 from sharded.integrations import common
 from sharded.integrations.logs import ReportInLogs
+from sharded.module import following
 
 _LIGHTNING_ARGUMENTS = ("accelerator", "parallel_devices", "cluster_environment", "process_group_backend")
 _KEY = "lightning"
@@ -46,6 +47,20 @@ class ServeBeforeCollectives:
     def _serve_others(self) -> None:
         if self._sharded is not None and common.is_sharded(self._sharded):  # The user may have unwrapped it.
             common.serve_until_all_arrive(self._sharded)
+
+
+class SamplingByGroups:
+    """A mixin for strategies. Under `context_parallel=`, Lightning's samplers give the ranks of a group one batch."""
+
+    _options: dict[str, Any]
+    _sharded: nn.Module | None
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        stock, size = super().distributed_sampler_kwargs, self._options.get("context_parallel", 1)  # type: ignore[misc]
+        for model in () if self._sharded is None else following.models_in(self._sharded):
+            size = model.options.context_parallel  # The user may have wrapped it.
+        return {"num_replicas": max(stock["num_replicas"] // size, 1), "rank": stock["rank"] // size}
 
 
 def split_options(

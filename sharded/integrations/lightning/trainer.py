@@ -25,7 +25,7 @@ from sharded.integrations.lightning.fabric import ShardedFabricStrategy
 from sharded.integrations.lightning.logs import ReportCallback
 
 
-class ShardedStrategy(shared.ServeBeforeCollectives, DDPStrategy):
+class ShardedStrategy(shared.ServeBeforeCollectives, shared.SamplingByGroups, DDPStrategy):
     """`Trainer(strategy=ShardedStrategy(**options))`, or the same for `Fabric`.
 
     `options` are those of `ShardedModule`; `writers`, `readers` and `background` for checkpoints; and Lightning's

@@ -91,7 +91,8 @@ class Resuming(Trainer):
                 raise LoadError(f"{folder / FILE_NAME} is damaged: {error!r}. Delete it, and resume again.") from error
         else:
             old_ranks = len(list(folder.glob("rng_state*.pth"))) or ranks
-            position, old_batch = _position_from_steps(state, loader, old_ranks, ranks, batch, self.args)
+            groups = ranks // loaders.ranks_per_batch(loader)
+            position, old_batch = _position_from_steps(state, loader, old_ranks, groups, batch, self.args)
         if not loaders.is_followed(loader):
             position = None
         if old_batch != batch and self.args.should_save:

@@ -26,6 +26,7 @@ from sharded.integrations.logs import ReportInLogs
 from sharded.integrations.sharder import Sharder, Sharding, keeping_whole
 from sharded.integrations.transformers import engines, streaming
 from sharded.integrations.transformers.checkpoints import Checkpointing
+from sharded.integrations.transformers.groups import CountingGroups
 from sharded.integrations.transformers.resuming import Resuming
 
 _REFUSED = {
@@ -61,7 +62,7 @@ class _BeginningReports(TrainerCallback):
         self._logs.begin(kwargs["model"])
 
 
-class _Below(Checkpointing, Resuming):
+class _Below(Checkpointing, Resuming, CountingGroups):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with streaming.loading_as_usual():  # `Trainer` calls the user's callbacks, which may load on one rank.
             super().__init__(*args, **kwargs)
@@ -78,6 +79,8 @@ class _Below(Checkpointing, Resuming):
         _check(self.args, self._in_background, self._has_own_layout())
         super().create_accelerator_and_postprocess()
         ShardedAccelerator.adopt(self.accelerator, self._sharder)
+        as_objects = self.args.eval_use_gather_object  # `Trainer` has kept the method of the stock accelerator.
+        self.gather_function = functools.partial(self.accelerator.gather_for_metrics, use_gather_object=as_objects)
         if self.model is not None:
             self._sharder.shard(self.model)
 

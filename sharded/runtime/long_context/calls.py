@@ -42,9 +42,10 @@ class SplitForward:
     def __func__(self) -> Callable[..., Any]:
         """accelerate and TRL take a forward apart as a bound method, to put their own around it."""
 
+        of_copies = weakref.WeakKeyDictionary({self.module: self})  # A copy of the module keeps this function.
+
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            own = self if module is self.module else type(self)(module, None)
-            return own(*args, **kwargs)
+            return of_copies.setdefault(module, type(self)(module, None))(*args, **kwargs)
 
         vars(forward).update(__signature__=inspect.signature(type(self.module).forward), split_forward=self)
         return forward
@@ -135,8 +136,8 @@ def _different_batches(group: Group, own: Any, calls: dict[Any, int]) -> DesyncE
 
 def refusal(module: nn.Module, difference: str, cure: str) -> ShardedError:
     return ShardedError(
-        f"context_parallel= cannot split the tokens of this {type(module).__name__}. On a short sequence that is "
-        f"split, {difference}. So the model mixes tokens outside the attention that is exchanged, as a convolution, a "
+        f"context_parallel= cannot split the tokens of this {type(module).__name__}. In a trial with a few "
+        f"tokens, {difference}. So the model mixes tokens outside the attention that is exchanged, as a convolution, a "
         f"recurrence or an attention of its own does, or it depends on their place in another way. {cure}"
     )
 

@@ -16,7 +16,7 @@ from sharded.errors import ShardedError
 from sharded.runtime.long_context.calls import SplitForward, refusal
 from sharded.runtime.long_context.group import Group
 from sharded.runtime.long_context.probe import Probe
-from sharded.runtime.long_context.split import Split, running
+from sharded.runtime.long_context.split import Apart, Split, running
 
 _CURE = (
     "Call its attention through sharded.split_attention. Make positions and shifted targets outside the model, and "
@@ -50,17 +50,22 @@ class CustomForward(SplitForward):
 
     def _probe(self, group: Group, inputs: Any, length: int, with_gradients: bool) -> None:
         short = min(length, 2 * group.size + 1)
-        inputs = _per_token(inputs, length, lambda tensor: tensor[:, :short].detach().clone())
+        inputs = _per_token(inputs, length, lambda tensor: tensor[:, :short])
+        inputs = trees.map_leaves(inputs, Tensor, lambda tensor, _: tensor.detach())
+        floats = [one for one in trees.leaves(inputs, Tensor) if one.is_floating_point() and one.shape[1:2] == (short,)]
 
         def run(split: Split | None) -> list[Tensor]:
-            outputs = self._run(trees.map_leaves(inputs, Tensor, lambda one, _: one.detach().clone()), short, split)
-            if split is None:
-                trees.map_leaves(outputs, Tensor, functools.partial(_require_tokens, short))
+            # The model may edit its inputs, and only the trial without attention asks for their gradients.
+            with torch.set_grad_enabled(isinstance(split, Apart)):
+                copies = trees.map_leaves(inputs, Tensor, lambda tensor, _: tensor.clone())
+            outputs = self._run(copies, short, split)
+            trees.map_leaves(outputs, Tensor, functools.partial(_require_tokens, short))
             return trees.leaves(outputs, Tensor)
 
         probe = Probe(group, self.module, short, with_gradients)
-        if difference := probe.difference(run, probe.whole(run)):
-            raise refusal(self.module, difference, _CURE)
+        whole = probe.whole(run)
+        if problem := probe.mixing(run, short, floats) or probe.difference(run, whole):
+            raise refusal(self.module, problem, _CURE)
 
 
 def _per_token(inputs: Any, length: int, change: Any) -> Any:

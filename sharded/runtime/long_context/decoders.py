@@ -30,6 +30,7 @@ from sharded.runtime.patches import attention, hold
 
 _CACHES = "cache", "past_key_values", "cache_params"
 _IGNORED = -100
+_APART = 17  # Tokens in the trial without attention.
 _CURE = "Leave context_parallel= out. chunk_tokens=, offload_activations= and recompute= work on such a model too."
 
 
@@ -131,11 +132,14 @@ class DecoderForward(SplitForward):
         mask[::2, 1] = 0
         given = {"input_ids": tokens, "attention_mask": mask, "use_cache": False, "return_dict": True}
 
-        def run(split: Split | None) -> list[Tensor]:
+        def run(split: Split | None, given: dict[str, Any] = given) -> list[Tensor]:
             outputs = self._unsplit((), given) if split is None else self._split(split, given, gathers_last=True)
             return [outputs.last_hidden_state]
 
         probe = Probe(group, self.module, length, with_gradients)
+        longer = given | {"input_ids": _trial_tokens(self.module, group, _APART), "attention_mask": None}
+        if mixing := probe.mixing(functools.partial(run, given=longer), _APART):
+            raise refusal(self.module, mixing, _CURE)
         whole, differences = probe.whole(run), []
         for self._counts_real_tokens in (False, True):
             differences.append(probe.difference(run, whole))
@@ -146,7 +150,7 @@ class DecoderForward(SplitForward):
 
     def _looks_for_samples(self, tokens: Tensor) -> bool:
         def see(stock: Any, arguments: dict[str, Any]) -> None:
-            raise _Seen(not (arguments.get("allow_is_causal_skip") or arguments.get("allow_is_bidirectional_skip")))
+            raise _Seen(not (masks.is_simply_causal(arguments) or arguments.get("allow_is_bidirectional_skip")))
 
         try:
             with masks.masks_made_by(self.module.config._attn_implementation, see):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from sharded.errors import ShardedError
-from sharded.runtime.long_context.split import Split, divide, running
+from sharded.runtime.long_context.split import Apart, Split, divide, running
+from sharded.torch_internals import parameter_table
 
 
 def split_attention(
@@ -46,7 +47,9 @@ def _attend(
                 f"{list(tensor.shape) if isinstance(tensor, Tensor) else repr(tensor)}. Pass other arguments by name."
             )
     wholes = [split.whole(tensor, "an argument of attention") for tensor in per_token]
-    return over_all_tokens(split, "attention", lambda _, *qkv: attend(*qkv, *wholes, **options), query, key, value)
+    calls = split.group.model.forward.calls  # The innermost is usually that of the layer's unit.
+    name = f"attention in {parameter_table(calls[-1].module).name or 'the model'}" if calls else "attention"
+    return over_all_tokens(split, name, lambda _, *qkv: attend(*qkv, *wholes, **options), query, key, value)
 
 
 def over_all_tokens(
@@ -54,6 +57,9 @@ def over_all_tokens(
 ) -> Tensor:
     """`attend` takes the range of this rank's heads, and then their queries, keys and values for all tokens."""
     _require_layout(split, query, key, value)
+    if isinstance(split, Apart):
+        per_key = query.shape[1] // key.shape[1]
+        return (value + key.mean(3, keepdim=True)).repeat_interleave(per_key, 1) + query.mean(3, keepdim=True)
     count, rank = query.shape[1], split.group.rank
     shares = divide(count, split.group.size)
     # A rank for which no head is left computes the last one in vain. So all ranks have graphs of the same form.

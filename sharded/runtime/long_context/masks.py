@@ -79,11 +79,16 @@ def _packed(positions: Tensor) -> Row:
     return Row(tuple(samples), range(len(positions)), False)
 
 
+def is_simply_causal(arguments: dict[str, Any]) -> bool:
+    """Whether these arguments for a mask have no rule for packed samples or of the model's own, but for a window."""
+    return arguments.get("allow_is_causal_skip", True) or arguments["mask_function"] is masking().causal_mask_function
+
+
 class Mask:
     """Stands for the mask that `make(**arguments)` would give."""
 
     def __init__(self, split: Split, make: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        is_causal = arguments.get("allow_is_causal_skip", True)
+        is_causal = is_simply_causal(arguments)
         if arguments.get("use_vmap") or not (is_causal or "allow_is_bidirectional_skip" in arguments):
             raise ShardedError(
                 "This model adds rules of its own to the attention mask, which context_parallel= cannot carry over to "

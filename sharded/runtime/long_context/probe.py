@@ -1,24 +1,27 @@
 """Trying whether a model gives the same results for a short sequence when its tokens are split.
 
-A layer that mixes tokens outside attention would be wrong in silence, and no loss curve shows it. The sequence is so
-short that nearly every token lies at a rank's edge. Gradients are compared too, since a layer that starts at zero
-shows only there.
+A layer that mixes tokens outside attention would be wrong in silence, and no loss curve shows it. There are two trials:
+
+- With attention cut off, one token's output must have a gradient of exactly zero for all other tokens. Rounding cannot
+  hide a weak layer from that, or make a sound one fail.
+- A sequence so short that nearly every token lies at a rank's edge runs whole and split. That shows what depends on a
+  token's place. The weights' gradients are compared too, since a layer that starts at zero shows only there.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sharded import rng
-from sharded.errors import DesyncError
+from sharded.errors import DesyncError, ShardedError
 from sharded.runtime.long_context.group import Group
-from sharded.runtime.long_context.split import Split
+from sharded.runtime.long_context.split import Apart, Split
 from sharded.tensor import Shard
 from sharded.torch_internals import without_torch_function
 
@@ -45,6 +48,12 @@ class Probe:
         self._params = {name: one for name, one in module.named_parameters() if gradients and one.requires_grad}
 
     def whole(self, run: Run) -> Result:
+        try:
+            return self._result(run, None)
+        except RuntimeError as error:
+            if not self._params or isinstance(error, (ShardedError, torch.OutOfMemoryError)):
+                raise
+        self._params = {}  # Not every backward can return its gradients. A reentrant checkpoint's cannot.
         return self._result(run, None)
 
     def tried(self, work: Callable[[], R]) -> R:
@@ -52,29 +61,61 @@ class Probe:
         with self._as_a_trial(), torch.no_grad():
             return work()
 
+    def mixing(self, run: Run, length: int, inputs: Sequence[Tensor] = ()) -> str | None:
+        """The first trial. Gradients are taken for the `inputs` of `run`, and for what its embeddings return."""
+        if torch.is_inference_mode_enabled():
+            return None
+        sources, problem, middle = [one.requires_grad_() for one in inputs], None, length // 2
+
+        def as_a_source(module: nn.Module, args: Any, output: Any) -> Any:
+            if not isinstance(output, Tensor) or output.dim() < 3 or output.shape[1] != length:
+                return None
+            sources.append(output.detach().requires_grad_())
+            return sources[-1].clone()
+
+        with self._as_a_trial(), torch.enable_grad(), contextlib.ExitStack() as hooks:
+            for module in self._module.modules():
+                if isinstance(module, nn.Embedding):
+                    hooks.enter_context(module.register_forward_hook(as_a_source))
+            try:
+                outputs = [one[:, middle] for one in run(Apart(self._group, length)) if one.requires_grad]
+                grads = torch.autograd.grad(_total(outputs), sources, allow_unused=True) if outputs and sources else ()
+            except (DesyncError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                grads = ()  # The second trial says what it raises, if it does so too.
+        for grad in (one for one in grads if one is not None):
+            if (grad[:, :middle].abs() > 0).any() or (grad[:, middle + 1 :].abs() > 0).any():
+                problem = "a token's output depends on other tokens even without attention"
+        return self._agreed(problem)
+
+    def _agreed(self, problem: str | None) -> str | None:
+        said: dict[Any, int] = self._group.meet(("probe", problem or ""))
+        involved = self._group.model.coordinator.everyone if self._params else self._group.bits
+        return (
+            max((one[1] for one, ranks in said.items() if ranks & involved and one[0] == "probe"), default=None) or None
+        )
+
     def difference(self, run: Run, whole: Result) -> str | None:
-        """How the split run differs, if it does. All ranks that take part come to the same answer."""
+        """The second trial: how the split run differs, if it does. All ranks that take part give one answer."""
         split = Split(self._group, self._length)
         try:
             result = self._result(run, split)
         except (DesyncError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            return f"it raises {error!r:.400}"
+            return f"the split call raises {error!r:.400}"
         width = self._narrowest(whole.outputs)
         problem = _compare_outputs(result.outputs, whole.outputs, _TOLERANCES[width][0])
-        said = self._group.meet(("probe", problem or ""))
-        involved = self._group.model.coordinator.everyone if self._params else self._group.bits
-        found = [subject[1] for subject, ranks in said.items() if ranks & involved and subject[0] == "probe"]  # type: ignore[index]
-        problem = max(found, default=None) or self._compare_gradients(result, whole, width)
+        problem = self._agreed(problem) or self._compare_gradients(result, whole, width)
         return problem and problem + ("" if split.layers else ", and no attention layer has exchanged its tokens")
 
     def _result(self, run: Run, split: Split | None) -> Result:
         with self._as_a_trial(), torch.set_grad_enabled(bool(self._params)):
             outputs = [one for one in run(split) if one.is_floating_point()]
             gradients: Any = [None] * len(self._params)
-            if terms := [(one.float() * _pattern(one)).sum() for one in outputs if one.requires_grad]:
-                gradients = self._averaged_gradients(torch.stack(terms).sum())
+            if terms := [one for one in outputs if one.requires_grad]:
+                gradients = self._averaged_gradients(_total(terms))
         rows = [one.to_local() if isinstance(one, Shard) else one for one in gradients]
         return Result([one.detach() for one in outputs], dict(zip(self._params, rows, strict=True)))
 
@@ -122,12 +163,13 @@ class Probe:
         floor = _NOISE[width] * math.sqrt(max(norm for _, norm in squares))
         shares = [math.sqrt(gap) / (math.sqrt(norm) + floor) if gap else 0.0 for gap, norm in squares]
         share, name = max(zip(shares, self._params, strict=True))
-        return f"the gradient of {name} differs by {share:.0%}" if share > _TOLERANCES[width][1] else None
+        return f"the gradient of {name} differs by {100 * share:.3g}%" if share > _TOLERANCES[width][1] else None
 
 
-def _pattern(like: Tensor) -> Tensor:
-    """Fixed weights for a sum. A plain sum of normalized outputs would have no gradient."""
-    return torch.arange(like.numel(), dtype=torch.float32, device=like.device).mul(2.4).cos().view(like.shape)
+def _total(outputs: list[Tensor]) -> Tensor:
+    """A sum with fixed weights. A plain sum of normalized outputs would have no gradient."""
+    flat = torch.cat([one.float().flatten() for one in outputs])
+    return (flat * torch.arange(len(flat), dtype=torch.float32, device=flat.device).mul(2.4).cos()).sum()
 
 
 def _squares(actual: Tensor | None, expected: Tensor | None) -> list[float]:
@@ -147,8 +189,8 @@ def _added(lists: list[list[list[float]]]) -> list[list[float]]:
 
 def _compare_outputs(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> str | None:
     if [one.shape for one in actual] != [one.shape for one in expected]:
-        return "its outputs have other shapes"
+        return "the split outputs have other shapes"
     for gap, norm in map(_squares, actual, expected):
         if gap > tolerance**2 * norm:
-            return f"its outputs differ by {math.sqrt(gap / norm):.0%}"
+            return f"the split outputs differ by {100 * math.sqrt(gap / norm):.3g}%"
     return None

@@ -39,6 +39,7 @@ class Split:
     def __init__(self, group: Group, length: int) -> None:
         self.group, self.length = group, length
         self.tokens = divide(length, group.size)
+        self.number = group.model.coordinator.exchanges  # By which the ranks tell that they mean the same call.
         self.own = self.tokens[group.rank]
         self.attention: Any = None  # For a decoder of transformers: how it attends in this call. See `masks.py`.
         self.layers = 0  # How often attention has exchanged.
@@ -99,9 +100,23 @@ class Split:
         return torch.cat([piece[:, : len(one)] for piece, one in zip(bucket, self.tokens, strict=True)], 1)
 
 
+class Apart(Split):
+    """For a trial: this rank has all tokens, and attention lets each see only itself."""
+
+    def __init__(self, group: Group, length: int) -> None:
+        super().__init__(group, length)
+        self.own = range(length)
+
+    def cut(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        return tensor
+
+    def whole(self, tensor: Tensor, name: str) -> Tensor:
+        return tensor
+
+
 def _form(split: Split, tensors: Sequence[Tensor]) -> Any:
     """What the ranks must agree on about tensors of four dimensions, whatever their share of heads or tokens."""
-    return split.length, [(one.shape[0], one.shape[3], one.dtype) for one in tensors]
+    return split.number, split.length, [(one.shape[0], one.shape[3], one.dtype) for one in tensors]
 
 
 def _refuse_second_derivatives() -> None:
@@ -141,7 +156,7 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split: Split, name: str, tensor: Tensor) -> Tensor:
         ctx.split, ctx.name, ctx.shape = split, name, tensor.shape
-        split.group.require_together(name, (split.length, tensor.shape[0], tensor.shape[2:], tensor.dtype))
+        split.group.require_together(name, (split.number, tensor.shape[0], tensor.shape[2:], tensor.dtype))
         with Isolated():
             return split.gather(tensor).detach()  # Not a view to autograd, so the user may edit it in place.
 
