@@ -159,6 +159,35 @@ def the_functions_give_the_mean_loss_and_the_whole_state(run):
     torch.testing.assert_close(done.state, plain.state_dict() if dist.get_rank() == 0 else {}, **EXACT)
 
 
+@runs("slow.md", "sharded.report(")
+def rank_zero_alone_starts_the_measurement(run):
+    model, optimizer = after_a_step()
+    run(model=model, optimizer=optimizer, loader=batches(3), job=sharded.init())
+    if dist.get_rank() == 0:
+        report = sharded.report(model)
+        assert (report.steps, report.silent_ranks) == (2, ())
+    dist.barrier()
+
+
+@runs("divergence.md", "detect_nonfinite(")
+def the_rank_with_the_bad_batch_saves_it_and_no_rank_steps(run):
+    model, batch = sharded.ShardedModule(network()), batches()[0] / (1 - dist.get_rank()) * 0
+    run(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=1), batch=batch, job=sharded.init())
+    dist.barrier()
+    assert os.listdir() == ["bad-batch-1.pt"]
+    torch.testing.assert_close(weights(model), network().state_dict(), **EXACT)
+
+
+@runs("divergence.md", "grad_norms(")
+def the_norms_are_the_plain_models(run):
+    plain, model = network(), sharded.ShardedModule(network())
+    for one in plain, model:
+        one(batches()).sum().backward()
+    assert run(model=model).values == pytest.approx(
+        {name: p.grad.norm().item() for name, p in plain.named_parameters()}
+    )
+
+
 @runs("checkpoints.md", "sharded.latest(")
 def a_second_run_resumes_from_the_first(run):
     model, optimizer = after_a_step()

@@ -236,7 +236,7 @@ class Coordinator:
 
     def _log_plan(self, kind: Request, plan: Plan, misses: int) -> None:
         if _log.isEnabledFor(logging.DEBUG):
-            entries = [key.entry for key in plan.keys if key.entry.op in GATHERS + REDUCES + EXCHANGES]
+            entries = [key.entry for key in plan.keys if key.entry.op in GATHERS + REDUCES]
             order = ", ".join(
                 f"{entry.op} {self.models[entry.model].name_of(entry)}"
                 for entry in entries

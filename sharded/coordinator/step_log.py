@@ -29,15 +29,17 @@ class Totals(NamedTuple):
 class StepLog:
     def __init__(self, home: HomeStream, models: weakref.WeakValueDictionary[int, Participant]) -> None:
         self._home, self._models = home, models
-        self.stopwatch: Stopwatch | None = None
+        self.stopwatch: Stopwatch | None = None  # It runs for as long as a model lives that has been asked about.
+        self._living: set[str] = set()
         # By a model's unique name. They outlast it, since rank zero may report after the other ranks have returned.
-        self._totals: dict[str, deque[Totals]] = {}
+        self._totals: dict[str, tuple[Stopwatch, deque[Totals]]] = {}
         self._lock = threading.RLock()  # The service thread may begin to measure while a step ends.
 
     def record(self, model: Participant) -> None:
         """The model's step has ended."""
-        if (stopwatch := self.stopwatch) is None or (kept := self._totals.get(model.unique_name)) is None:
+        if model.unique_name not in self._totals:
             return
+        stopwatch, kept = self._totals[model.unique_name]
         seconds, by_unit = stopwatch.seconds, stopwatch.seconds_by_unit
         with self._lock:
             step, counts = model.measure()
@@ -49,9 +51,9 @@ class StepLog:
         with self._lock:
             if name not in self._totals and not self._begin(name):
                 return NO_MODEL
-        assert self.stopwatch is not None
-        self.stopwatch.read()
-        kept = list(self._totals[name])
+        stopwatch, recent = self._totals[name]
+        stopwatch.read()
+        kept = list(recent)
         if not kept or kept[-1].step < step:
             return NOT_YET
         kept = [totals for totals in kept if totals.step <= step]
@@ -61,8 +63,15 @@ class StepLog:
     def _begin(self, name: str) -> bool:
         for reference in self._models.valuerefs():  # The trainer may change the dict meanwhile.
             if (model := reference()) is not None and model.unique_name == name:
-                self.stopwatch = self.stopwatch or Stopwatch(self._home)
-                self._totals[name] = deque(maxlen=KEPT_STEPS + 1)
+                self._living.add(name)
+                weakref.finalize(model, self._end, name).atexit = False
+                self.stopwatch = stopwatch = self.stopwatch or Stopwatch(self._home)
+                self._totals[name] = stopwatch, deque(maxlen=KEPT_STEPS + 1)
                 self.record(model)
                 return True
         return False
+
+    def _end(self, name: str) -> None:
+        self._living.discard(name)
+        if not self._living:
+            self.stopwatch = None

@@ -18,6 +18,7 @@ def detect_nonfinite(model: nn.Module) -> AbstractContextManager[None]:
     Each rank looks at its own gradients before they are averaged, so the error names the ranks that made the value,
     and the first parameter that the backward gave one. The host waits for the device once in each backward.
 
+    Example:
         with sharded.detect_nonfinite(model):
             model(batch).loss.backward()
     """
@@ -29,6 +30,7 @@ def grad_norms(model: nn.Module, norm_type: float = 2.0) -> dict[str, Tensor]:
 
     The norms stay on the gradients' device, so the host does not wait. Parameters without a gradient are left out.
 
+    Example:
         norms = sharded.grad_norms(model)
         largest = max(norms, key=norms.get)
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from sharded.layout import format_bytes
 from sharded.reporting.figures import PLACES, Report, format_seconds
+from sharded.reporting.times import Times
 from sharded.runtime import Model, memory
 
 LEAK_BYTES = 2**18  # In each step. A list of losses takes less.
@@ -29,9 +30,9 @@ _FOR_SLOW_PATHS = {
 _LOADER = "Give the DataLoader more num_workers= and pin_memory=True, and log, evaluate or save less often."
 
 
-def advise(report: Report, model: Model, recurring: set[str], agreeing: float) -> str:
-    """`recurring` has the slow paths that most steps took. `agreeing` is the wait that even the slowest rank has."""
-    if not report.step_seconds:
+def advise(report: Report, model: Model, recurring: set[str], times: Times | None) -> str:
+    """`recurring` has the slow paths that most steps took."""
+    if times is None:
         return "No optimizer step has been measured. The next call covers those from now on."
     if report.memory_growth >= LEAK_BYTES:
         return (
@@ -41,21 +42,26 @@ def advise(report: Report, model: Model, recurring: set[str], agreeing: float) -
     for name, cure in _FOR_SLOW_PATHS.items():
         if name in recurring:
             return cure
-    costs = report.waits | {phase: report.phases[phase] for phase in ("between", "optimizer")}
-    if (costs[worst := max(costs, key=costs.__getitem__)]) < NOTABLE_SHARE * report.step_seconds:
+    costs = report.waits | {phase: times.least_phases[phase] for phase in ("between", "optimizer")}
+    worst = max(costs, key=costs.__getitem__)
+    if costs[worst] < NOTABLE_SHARE * times.step:
         return "The device is busy with the model. If memory allows, recompute less with activation_budget=."
     if worst == "ranks":
-        return _for_late_ranks(report, model, agreeing)
+        return _for_late_ranks(report, model, times.agreeing)
     if worst == "between":
         return f"The ranks spend much of their time between steps. {_LOADER}"
     if worst == "optimizer" and model.options.offload:
         return "The optimizer runs on the host. Pass it fused=True, or leave offload= out if the state fits."
     if worst == "optimizer":
         return "The optimizer takes much of the step. Pass it fused=True, or use a larger batch."
+    if worst == "offload" and model.options.offload_activations:
+        return "The device waits for copies of activations. Offload fewer with recompute=True, or activation_budget=."
     if worst == "offload":
         return "The device waits for copies to and from the host. Use a larger batch, or leave offload= out if it fits."
+    if worst == "exchanges" and model.options.context_parallel > 1:
+        return "The ranks wait for each other's tokens. Use the lowest context_parallel= that fits, within one node."
     if worst == "exchanges":
-        return "Tokens take long to reach their experts. Keep them inside a node with mesh=, or leave experts= out."
+        return "Tokens take long to reach their experts. Keep them in a node with shard_size=, or leave experts= out."
     if worst == "other_collectives":
         return "Small collectives hold the step up. Log fewer norms, and pass sync_buffers=False if no buffer changes."
     return f"The link is too slow to hide the {worst}. {_for_traffic(model, worst)}"
@@ -78,8 +84,14 @@ def _for_late_ranks(report: Report, model: Model, agreeing: float) -> str:
 
 def _for_traffic(model: Model, kind: str) -> str:
     options, world, holders = model.options, model.coordinator.world, model.placement.holders
-    if len(world.on_this_host(holders)) < len(holders):
-        return "Shard inside each node with mesh=, if the state fits there, or use a larger batch."
+    replicas, in_node = model.placement.grid.replicas, len(world.on_this_host(holders))
+    if kind == "gathers" and in_node < len(holders):
+        more = "" if options.node_cache is None else "a larger "
+        return f"Keep weights in each node with {more}node_cache=, or all the state with shard_size={in_node}."
+    if kind == "reduces" and in_node < len(holders):
+        return "Accumulate more batches under no_sync(replicas_only=True), with node_cache= to hold each node's sums."
+    if kind == "reduces" and len(world.on_this_host(replicas)) < len(replicas):
+        return "Accumulate more batches under no_sync(replicas_only=True), so that gradients cross nodes less often."
     if kind == "gathers" and options.stage == 3:
         return "Gather once a step with stage=2, or keep some units whole with memory_budget=."
     if memory.computes_in_full_precision(model):

@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sharded.coordinator.step_log import Totals
+from sharded.functions import data_ranks
 from sharded.functions.lookup import state_of
 from sharded.reporting import flops
 from sharded.reporting.advice import advise
@@ -31,6 +32,7 @@ def report(model: nn.Module, optimizer: Optimizer | None = None, *, peak_flops: 
     The first call begins the measurement on all ranks, and covers no steps. Any rank may call this alone, and rank zero
     usually does. It waits until every rank's device has finished the last step.
 
+    Example:
         if job.rank == 0 and step % 100 == 0:
             print(sharded.report(model, optimizer))
 
@@ -64,12 +66,11 @@ class Reporter:
         if self._last and model.placement.device_type != "cpu":
             found["peak_memory"], fullest = max((one.counts["peak"], -rank) for rank, one in self._last.items())
             found["fullest_rank"] = -fullest
-        recurring, agreeing = set[str](), 0.0
+        recurring, times = set[str](), None
         if steps and windows:
-            times = times_of(windows, steps)
-            recurring, agreeing = _recurring(windows), times.agreeing
+            recurring, times = _recurring(windows), times_of(windows, steps)
             added = [window.added("counts") for window in windows.values()]
-            found |= _growth(windows) | _speed(model, added, times.step * steps, peak_flops)
+            found |= _growth(windows) | _speed(module, added, times.step * steps, peak_flops)
             found |= {
                 "memory_after_forward": model.progress.take_fullest(),
                 "step_seconds": times.step,
@@ -83,7 +84,7 @@ class Reporter:
                 "slow_paths": {name: max(counts[name] for counts in added) for name in SLOW_PATHS},
             }
         figures = Report(**found)
-        return dataclasses.replace(figures, advice=advise(figures, model, recurring, agreeing))
+        return dataclasses.replace(figures, advice=advise(figures, model, recurring, times))
 
 
 def _check(optimizer: object, peak_flops: object) -> None:
@@ -115,9 +116,8 @@ def _growth(windows: Mapping[int, Window]) -> dict[str, int]:
     return {"memory_growth": growth, "growing_rank": rank} if growth > 0 else {}
 
 
-def _speed(model: Model, added: list[Any], seconds: float, peak: float | None) -> dict[str, float | None]:
-    grid, size = model.placement.grid, model.coordinator.size
-    batches = size / (len(grid.copy) // len(grid.holders))  # Tensor-parallel ranks are given the same one.
+def _speed(module: nn.Module, added: list[Any], seconds: float, peak: float | None) -> dict[str, float | None]:
+    model, (_, batches) = state_of(module, "report"), data_ranks(module)  # Some ranks may be given the same batch.
     tokens, pairs = (statistics.fmean(counts[name] for counts in added) * batches for name in ("tokens", "token_pairs"))
     if not tokens or not seconds:
         return {}
@@ -126,6 +126,6 @@ def _speed(model: Model, added: list[Any], seconds: float, peak: float | None) -
     if root is None or any(counts["other_inputs"] for counts in added):
         return found
     if total := flops.of_training(root, tokens, pairs):
-        rate, peak = total / seconds / size, peak or flops.peak_of(model.placement.device)
+        rate, peak = total / seconds / model.coordinator.size, peak or flops.peak_of(model.placement.device)
         found |= {"flops_per_second": rate, "mfu": rate / peak if peak else None}
     return found

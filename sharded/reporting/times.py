@@ -50,6 +50,7 @@ class Times(NamedTuple):
 
     step: float
     phases: dict[str, float]
+    least_phases: dict[str, float]  # Each on the rank where it is shortest.
     waits: dict[str, float]
     units: dict[str, float]
     agreeing: float  # Of the wait for other ranks, the part that even the slowest rank has.
@@ -73,6 +74,7 @@ def times_of(windows: Mapping[int, Window], steps: int) -> Times:
     return Times(
         step=sum(mean.values()),
         phases={phase: mean[phase] for phase in PHASES},
+        least_phases={phase: min(one[phase] for one in seconds.values()) for phase in PHASES},
         waits={WAITS[kind]: float(waited) for kind, waited in waits.items()},
         units=dict(units.most_common(_UNITS_NAMED)),
         agreeing=mean["ranks"] * unhindered["ranks"],

@@ -15,6 +15,7 @@ gradients            the owner of gradients that are not yet in `.grad`
 progress             steps and tokens, for `sharded.report`
 nonfinite            checks of a rank's own gradients, for `sharded.detect_nonfinite`
 state                all of the above, for one model
+host_memory          the pinned memory in which activations wait
 memory               what a rank's memory holds, by kind
 out_of_memory        that split and the cures, for torch's error
 describing           the units and groups, for the log

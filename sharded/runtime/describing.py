@@ -20,6 +20,12 @@ def log_layout(model: ModelState) -> None:
     lines.append(f"  group that holds the same rows: {name_ranks(list(grid.replicas))}")
     if grid.copy != grid.holders:
         lines.append(f"  group that holds all tensor-parallel parts: {name_ranks(list(grid.copy))}")
+    if (hops := model.placement.route.hops) is not None:
+        groups = " then ".join(name_ranks(list(ranks)) for ranks in hops if len(ranks) > 1)
+        lines.append(f"  groups that sum gradients: {groups}")
+    if (size := model.options.context_parallel) > 1:
+        first = model.coordinator.rank // size * size
+        lines.append(f"  group that splits a batch's tokens: {name_ranks(list(range(first, first + size)))}")
     for unit in model.units:
         lines.append(f"  unit {unit.name}: {len(unit.params)} tensors, {format_bytes(unit.gather_entry.size)} gathered")
     _log.debug("\n".join(lines))

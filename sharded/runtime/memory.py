@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from sharded import trees
 from sharded.layout import format_bytes
+from sharded.runtime.host_memory import HOST_MEMORY
 from sharded.runtime.state import ModelState
 from sharded.tensor import Shard, optimizers, packed
 
@@ -21,13 +22,14 @@ LABELS = {
     "optimizer": "optimizer",
     "gathered": "gathered",
     "activations": "activations",
+    "node_cache": "node_cache",
     "other_models": "other wrapped models",
     "cached": "cached by torch, unused",
     "outside": "outside torch's allocator",
     "free": "free",
     "offloaded": "offloaded to the host",
 }
-_SHOWN_IF_ANY = ("other_models", "offloaded")
+_SHOWN_IF_ANY = ("node_cache", "other_models", "offloaded")
 
 
 def usage(device: torch.device) -> dict[str, int]:
@@ -68,6 +70,7 @@ def split(model: ModelState, optimizer: Optimizer | None = None) -> dict[str, in
                     sizes["offloaded"] += tensor.nbytes
     if model.placement.size > 1:
         sizes["gathered"] += coordinator.in_flight.gathered_bytes()
+    sizes["offloaded"] += HOST_MEMORY.held
     used = usage(device)
     sizes["activations"] = max(0, used["allocated"] - (sum(sizes.values()) - sizes["offloaded"]))
     sizes["cached"] = used["reserved"] - used["allocated"]
@@ -124,6 +127,7 @@ def _held_by(model: ModelState, known: Iterable[Optimizer]) -> dict[str, list[An
         ],
         "optimizer": [tensor for tensor in trees.leaves(states, Tensor) if tensor.dim()],
         "gathered": [one for whole in model.wholes.held() for one in whole.tensors],
+        "node_cache": [] if model.node_cache is None else model.node_cache.tensors(),
     }
 
 

@@ -105,7 +105,8 @@ class Model(ModelState):
         ]
         self.versions.begin(is_copy)
         self.coordinator.models[id] = self
-        describing.log_layout(self)
+        if not is_copy:
+            describing.log_layout(self)
 
     def _let_go_of_parameters(self) -> None:
         self.wholes.invalidate()

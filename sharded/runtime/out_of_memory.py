@@ -33,6 +33,7 @@ def _advice(model: ModelState, sizes: dict[str, int]) -> list[str]:
         "weights, gradients and optimizer": (state, _for_state(model)),
         "whole gradients": (unreduced, ["accumulating without no_sync(), which keeps gradients sharded"]),
         "gathered": (sizes["gathered"], _for_wholes(model)),
+        "node_cache": (sizes["node_cache"], ["a lower node_cache="]),
         "other wrapped models": (sizes["other_models"], ["offload=True for those", "sharded.offloaded() while idle"]),
         "cached by torch": (sizes["cached"], ["PYTORCH_ALLOC_CONF=expandable_segments:True, against fragments"]),
         "outside torch's allocator": (
@@ -53,13 +54,19 @@ def _for_activations(model: ModelState) -> list[str]:
         cures.append("recompute=True or activation_budget=, unless blocks are recomputed already")
     else:
         cures.append("a lower activation_budget=")
+    if options.chunk_tokens is None:
+        cures.append("chunk_tokens=4096, if the logits are large")
+    if not options.offload_activations:
+        cures.append("offload_activations=True")
+    if options.context_parallel < model.coordinator.size:
+        cures.append("a higher context_parallel=, for long samples")
     if memory.computes_in_full_precision(model):
         cures.append("param_dtype=torch.bfloat16")
     return [*cures, "a smaller batch, with accumulation"]
 
 
 def _for_state(model: ModelState) -> list[str]:
-    cures = ["more ranks" if len(model.placement.grid.replicas) == 1 else "fewer replicas in mesh="]
+    cures = ["more ranks" if len(model.placement.grid.replicas) == 1 else "a larger shard_size=, for fewer replicas"]
     cures.append("an 8-bit optimizer through sharded.optim.elementwise")
     return cures if model.options.offload else [*cures, "offload=True"]
 

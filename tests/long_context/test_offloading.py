@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import sharded
-from sharded.runtime.long_context import host_memory, offloading
+from sharded.runtime import host_memory
+from sharded.runtime.long_context import offloading
 from tests import simulator
 from tests.long_context.chunked_models import CLASSES, Decoder, next_token_loss, train
 from tests.support.memory import LiveBytes

@@ -58,7 +58,10 @@ def test_in_a_forward_the_error_has_the_split_and_the_loop_can_try_again(ranks):
         "optimizer 12.3 KiB",
     } <= lines
     assert "rank 1 ran out of memory" in message
-    assert len(advice) == 2 and "recompute=True" in advice[0] and "other programs" in advice[1]
+    assert len(advice) == 2 and "other programs" in advice[1]
+    assert all(
+        cure in advice[0] for cure in ("recompute=", "chunk_tokens=", "offload_activations=", "context_parallel=")
+    )
 
 
 @pytest.mark.parametrize("where", ["layer", "loss", "forward"])
@@ -100,6 +103,7 @@ def test_in_an_optimizers_step_the_advice_is_about_the_state(ranks, foreach):
         loop.backward()
         with limit_of(0), pytest.raises(torch.OutOfMemoryError) as caught:
             loop.optimizer.step()
+        Loop().steps(1)  # Until a step, these ranks' errors would name the shortage.
         return advice_in(caught.value)
 
     for advice in ranks.on("sim").run(program):
@@ -127,6 +131,7 @@ def test_the_advice_names_the_option_that_holds_the_memory(ranks, options, syncs
         with limit_of(MIB), loop.model[6].register_forward_hook(lambda *_: allocate(2 * MIB)):
             with pytest.raises(torch.OutOfMemoryError) as caught:
                 loop.model(loop.tokens)
+        loop.steps(1)
         return advice_in(caught.value)
 
     for advice in ranks.on("sim").run(program):

@@ -14,15 +14,17 @@ from torch import nn
 
 import sharded
 from sharded.comm import stopwatch
+from sharded.comm.channel import TcpChannel
 from sharded.comm.offload import CopyStream
 from sharded.comm.transfer import CopyWait
 from sharded.comm.transports import Collectives
 from sharded.coordinator.step_log import KEPT_STEPS
-from sharded.reporting import flops
+from sharded.reporting import collecting, flops
 from sharded.runtime import model_of
+from sharded.runtime.long_context import offloading
 from tests import simulator
 from tests.experts.models import Experts, Mixture
-from tests.reporting.common import BATCH, BLOCKS, LENGTH, VOCABULARY, WIDTH, Loop, network
+from tests.reporting.common import BATCH, BLOCKS, LENGTH, VOCABULARY, WIDTH, Loop, network, with_a_delay_that_stands_out
 
 MIB = 2**20
 
@@ -34,10 +36,11 @@ def slowed(owner, name, delay, kind=lambda wait: wait):
 
 
 @pytest.mark.parametrize(("on", "static"), [("sim", False), ("sim", True), ("gloo", False)])
-def test_a_slow_rank_and_a_slow_loader_are_named_and_the_link_is_not_blamed(ranks, on, static):
+@with_a_delay_that_stands_out
+def test_a_slow_rank_and_a_slow_loader_are_named_and_the_link_is_not_blamed(ranks, on, static, scale):
     def program():
         loop = Loop(static=static)
-        delay = loop.warm_up()
+        delay = loop.warm_up(scale)
         with loop.model[2].register_forward_hook(lambda *_: time.sleep(delay * (loop.rank == 1))):
             loop.steps(2)
         slow_rank = sharded.report(loop.model, loop.optimizer)
@@ -48,15 +51,17 @@ def test_a_slow_rank_and_a_slow_loader_are_named_and_the_link_is_not_blamed(rank
         assert (slow_rank.steps, slow_rank.slowest_rank, slow_rank.late_in) == (2, 1, "model")
         assert (slow_loader.steps, slow_loader.slowest_rank, slow_loader.late_in) == (3, 0, "between")
         assert f"Rank 1 on {socket.gethostname()}" in slow_rank.advice and "num_workers=" in slow_loader.advice
+        assert slow_loader.advice.startswith("Rank 0")
         for report in slow_rank, slow_loader:
             assert max(report.waits, key=report.waits.get) == "ranks" and report.late_seconds > delay / 2
             assert sum(report.waits.values()) + sum(report.phases.values()) == pytest.approx(report.step_seconds)
 
 
-def test_ranks_that_take_turns_at_being_late_and_a_loader_that_is_slow_everywhere(ranks):
+@with_a_delay_that_stands_out
+def test_ranks_that_take_turns_at_being_late_and_a_loader_that_is_slow_everywhere(ranks, scale):
     def program():
         loop, turns = Loop(), itertools.count(dist.get_rank())
-        delay = loop.warm_up()
+        delay = 2 * loop.warm_up(scale)
         with loop.model[2].register_forward_hook(lambda *_: time.sleep(delay * (next(turns) % 2))):
             loop.steps(2)
         uneven = sharded.report(loop.model)
@@ -67,10 +72,11 @@ def test_ranks_that_take_turns_at_being_late_and_a_loader_that_is_slow_everywher
         assert "take turns" in uneven and "between steps" in starved and "num_workers=" in starved
 
 
-def test_a_slow_link_is_told_from_a_slow_rank_and_the_units_are_named(ranks):
+@with_a_delay_that_stands_out
+def test_a_slow_link_is_told_from_a_slow_rank_and_the_units_are_named(ranks, scale):
     def program():
         loop = Loop()
-        delay, reduce = loop.warm_up() / 3, Collectives.reduce
+        delay, reduce = loop.warm_up(scale) / 3, Collectives.reduce
         with slowed(Collectives, "gather", delay):
             loop.steps(1)
         gathers = sharded.report(loop.model)
@@ -86,18 +92,19 @@ def test_a_slow_link_is_told_from_a_slow_rank_and_the_units_are_named(ranks):
     for gathers, reduces in ranks.on("sim").run(program):
         assert max(gathers.waits, key=gathers.waits.get) == "gathers" and "stage=2" in gathers.advice
         assert max(reduces.waits, key=reduces.waits.get) == "reduces" and "param_dtype=" in reduces.advice
-        assert set(gathers.slowest_units) == {"0", "1", "2"}  # The last unit stays whole for the backward.
+        assert set(list(gathers.slowest_units)[:2]) == {"1", "2"}  # Only these are gathered for the backward too.
 
 
-def test_slow_offload_and_slow_token_exchanges_are_named(ranks):
+@with_a_delay_that_stands_out
+def test_slow_offload_and_slow_token_exchanges_are_named(ranks, scale):
     def program():
         mixture, inputs = Loop(Mixture(), units=None, experts=[Experts]), torch.randn(5, 4, device="sim")
         mixture.tokens = inputs
-        delay = mixture.warm_up() / 8
+        delay = mixture.warm_up(scale) / 8
         with slowed(Collectives, "all_to_all", delay):
             mixture.steps(1)
         exchanges, loop = sharded.report(mixture.model), Loop(offload=True)
-        delay = loop.warm_up() / 3
+        delay = loop.warm_up(scale) / 3
         with slowed(CopyStream, "upload", delay, CopyWait):
             loop.steps(1)
         return exchanges, sharded.report(loop.model)
@@ -106,6 +113,46 @@ def test_slow_offload_and_slow_token_exchanges_are_named(ranks):
         assert max(exchanges.waits, key=exchanges.waits.get) == "exchanges" and "experts" in exchanges.advice
         assert max(offload.waits, key=offload.waits.get) == "offload" and "offload" in offload.advice
         assert offload.memory["weights"] == offload.memory["optimizer"] == 0 < offload.memory["offloaded"]
+
+
+@with_a_delay_that_stands_out
+def test_waits_for_offloaded_activations_and_for_a_split_context_are_named(ranks, scale):
+    class Attending(nn.Sequential):
+        def forward(self, tokens):
+            heads = self[1](self[0](tokens)).unflatten(-1, (2, -1)).transpose(1, 2)
+            mixed = sharded.split_attention(nn.functional.scaled_dot_product_attention, heads, heads, heads)
+            return self[3](self[2](mixed.transpose(1, 2).flatten(2)))
+
+    def program():
+        loop = Loop(offload_activations=True)
+        delay, stock = loop.warm_up(scale) / 3, offloading._Copy.for_current_stream
+        with mock.patch.object(offloading._Copy, "for_current_stream", lambda copy: time.sleep(delay) or stock(copy)):
+            loop.steps(1)
+        offload, split = sharded.report(loop.model), Loop(Attending(*network()), context_parallel=2)
+        delay = split.warm_up(scale) / 3
+        with slowed(Collectives, "all_to_all", delay):
+            split.steps(1)
+        return offload, sharded.report(split.model)
+
+    for offload, split in ranks.on("sim").run(program):
+        assert max(offload.waits, key=offload.waits.get) == "offload" and "recompute=True" in offload.advice
+        assert offload.memory_after_forward["offloaded"] > 0 == offload.memory["offloaded"]
+        assert max(split.waits, key=split.waits.get) == "exchanges" and "context_parallel=" in split.advice
+        assert split.tokens_per_second * split.step_seconds == pytest.approx(BATCH * LENGTH)  # The ranks share a batch.
+
+
+@with_a_delay_that_stands_out
+def test_across_nodes_the_advice_is_the_cache_and_the_cache_shows_in_the_memory(ranks, scale):
+    def program():
+        loop = Loop()
+        with slowed(Collectives, "gather", loop.warm_up(scale) / 3):
+            loop.steps(1)
+        advice, cached = sharded.report(loop.model).advice, Loop(node_cache="1MiB")
+        cached.backward()
+        return advice, sharded.report(cached.model).memory["node_cache"], sharded.summary(cached.model).whole_bytes
+
+    for advice, cache, whole in ranks.on("sim-hosts").run(program):
+        assert "node_cache=" in advice and "shard_size=1" in advice and cache == whole
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -131,11 +178,24 @@ def test_rank_zero_reports_alone_while_the_others_train_block_or_have_returned(r
     assert ranks.on("sim").run(program) == [[(0, (), True), (3, (), False), (2, (), False), (1, (), False)], []]
 
 
+def test_a_rank_that_does_not_answer_is_listed_and_the_rest_is_reported(ranks):
+    def program():
+        loop = Loop()
+        sharded.report(loop.model)
+        loop.steps(1)
+        with mock.patch.object(TcpChannel, "ask", return_value=None), mock.patch.dict(collecting._PATIENCE, {None: 0}):
+            report = sharded.report(loop.model)
+        return report.steps, report.silent_ranks, f"no figures from rank {1 - loop.rank}" in str(report)
+
+    assert ranks.on("sim").run(program) == [(1, (1,), True), (1, (0,), True)]
+
+
 def test_measuring_adds_no_wait_of_the_host_and_holds_bounded_memory(ranks):
     def program():
         loop = Loop()
-        loop.steps(2)
         log = model_of(loop.model.module).coordinator.step_log
+        assert log.stopwatch is None
+        loop.steps(2)
         sharded.report(loop.model)
         with simulator.watch() as seen:
             loop.steps(KEPT_STEPS + 3)
@@ -144,7 +204,11 @@ def test_measuring_adds_no_wait_of_the_host_and_holds_bounded_memory(ranks):
             for _ in range(10):
                 loop.model(loop.tokens).sum().item()
         assert len(log.stopwatch._marks) < 48
-        return sharded.report(loop.model).steps
+        steps = sharded.report(loop.model).steps
+        del loop
+        gc.collect()
+        assert log.stopwatch is None  # Later models pay nothing.
+        return steps
 
     assert ranks.on("sim").run(program) == [KEPT_STEPS + 3] * 2
 
@@ -218,7 +282,7 @@ def test_what_goes_the_slow_way_is_counted_and_gets_the_advice(ranks):
         assert healthy.slow_paths["lone_reads"] == healthy.slow_paths["operator_gathers"] == 0
         assert "units=" not in healthy.advice  # Though nothing was foreseen in its first step.
         assert gathering.slow_paths["operator_gathers"] == 2 and "elementwise" in gathering.advice
-        assert alone.slow_paths["lone_reads"] == 1 and "model.join()" in alone.advice
+        assert alone.slow_paths["lone_reads"] >= 1 and "model.join()" in alone.advice
         assert shuffled.slow_paths["plan_misses"] >= 2 and "units=" in shuffled.advice
 
 

@@ -73,7 +73,7 @@ class Group:
         model.counts.bytes_exchanged += (sum(to_each) - to_each[self.rank]) * width
         if type(sent) is not FakeTensor:
             sizes = [count * width for count in from_each], [count * width for count in to_each]
-            model.coordinator.run(_all_to_all(self._transport(), as_bytes(arrived), as_bytes(sent), *sizes))
+            model.coordinator.run(_all_to_all(self._transport(), as_bytes(arrived), as_bytes(sent), *sizes), "exchange")
         return arrived
 
     def all_gather(self, bucket: Tensor) -> None:
@@ -81,7 +81,7 @@ class Group:
         model = self.model
         model.counts.bytes_exchanged += (self.size - 1) * bucket[0].numel() * bucket.element_size()
         if type(bucket) is not FakeTensor:
-            model.coordinator.run(_all_gather(self._transport(), bucket.view(-1).view(torch.uint8)))
+            model.coordinator.run(_all_gather(self._transport(), bucket.view(-1).view(torch.uint8)), "exchange")
 
     def _transport(self) -> Transport:
         return self.model.placement.transport(self.members)

@@ -21,9 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from sharded import torch_internals
+from sharded.comm import Stopwatch
 from sharded.layout import has_forward
 from sharded.runtime import saved
-from sharded.runtime.long_context.host_memory import HostMemory
+from sharded.runtime.host_memory import HOST_MEMORY
 from sharded.runtime.model import Model
 from sharded.runtime.table import table_of
 from sharded.runtime.unit import MARK
@@ -32,7 +33,6 @@ from sharded.torch_internals import version_of
 MIN_BYTES = 1024  # Smaller tensors stay on the device.
 _ALIGNMENT = 256  # A tensor comes back as well aligned as it was, which kernels may rely on.
 _PLAIN = Tensor, torch_internals.FakeTensor
-HOST_MEMORY = HostMemory()
 
 
 def install(root: nn.Module) -> None:
@@ -66,7 +66,7 @@ def _begin(module: nn.Module) -> None:
         return
     if model.placement.device_type == "cpu" and not model.coordinator.world.simulated:
         return  # They are in host memory as it is.
-    offloading = Offloading(model.placement.device, [*module.buffers()])
+    offloading = Offloading(model.placement.device, [*module.buffers()], model.coordinator.step_log.stopwatch)
     context = contextlib.ExitStack()
     context.callback(offloading.end_forward)
     context.enter_context(saved.SavingHooks(vars(hooks[0])["record"], (offloading.pack, offloading.unpack)))
@@ -137,8 +137,8 @@ class _View:
 class Offloading:
     """The saved tensors of one forward. Only its graph holds it. See Note [Activations in flight]."""
 
-    def __init__(self, device: torch.device, buffers: list[Tensor]) -> None:
-        self._device, self._window = device, 0
+    def __init__(self, device: torch.device, buffers: list[Tensor], stopwatch: Stopwatch | None) -> None:
+        self._device, self._window, self._stopwatch = device, 0, stopwatch
         self._home = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         self._buffers = {id(one.untyped_storage()) for one in buffers if one.layout is torch.strided}
         self._spans: weakref.WeakValueDictionary[tuple[int, ...], _Span] = weakref.WeakValueDictionary()
@@ -169,7 +169,7 @@ class Offloading:
     def _download(self, tensor: Tensor, start: int, stop: int) -> list[Tensor]:
         self._window = max(self._window, stop - start)
         while sum(len(copy.tensor) for copy in self._downloads) > self._window:
-            self._downloads.popleft().wait_on(self._home)
+            self._wait_for_a_download()
         blocks = HOST_MEMORY.allocate(stop - start)
         size = tensor.element_size()
         flat = tensor.detach().as_strided([(stop - start) // size], [1], start // size)
@@ -178,14 +178,23 @@ class Offloading:
 
     def end_forward(self) -> None:
         while self._downloads:
+            self._wait_for_a_download()
+
+    def _wait_for_a_download(self) -> None:
+        with self._timed():
             self._downloads.popleft().wait_on(self._home)
+
+    def _timed(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._stopwatch is None else self._stopwatch.waiting("offload")
 
     def unpack(self, view: _View) -> Tensor:
         if version_of(view.tensor) != view.version:
             raise saved.edited(view.tensor.dtype, view.shape, version_of(view.tensor), view.version)
         if (span := view.span) is None:
             return view.tensor
-        flat = self._upload(span).for_current_stream()
+        upload = self._upload(span)
+        with self._timed():
+            flat = upload.for_current_stream()
         span.awaited.discard(view.position)
         if not span.awaited or not torch_internals.in_backward():
             span.upload = None

@@ -46,6 +46,9 @@ class HostMemory:
         )
 
 
+HOST_MEMORY = HostMemory()
+
+
 def block_sizes(size: int) -> list[int]:
     """Torch rounds a pinned block up to a power of two. Cutting off such powers leaves at most an eighth unused."""
     sizes: list[int] = []
