@@ -24,12 +24,13 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def peak_tensor_bytes(work: Callable[[], Any], fake: bool = False) -> int:
+def peak_tensor_bytes(work: Callable[[], Any], fake: bool = False, device: torch.device | None = None) -> int:
     """The most bytes that all of this process's tensors held at once while `work` ran. It runs slowly.
 
-    Scratch space inside a kernel or a backend does not count. With `fake`, only fake tensors do.
+    Scratch space inside a kernel or a backend does not count. With `fake`, only fake tensors do, and with a
+    `device`, only those on it.
     """
-    tracker = _Tracker((FakeTensor,) if fake else _PLAIN)
+    tracker = _Tracker((FakeTensor,) if fake else _PLAIN, device)
     gc.collect()
     for thing in gc.get_objects():
         if type(thing) in tracker.kinds:
@@ -51,9 +52,9 @@ def peak_tensor_bytes(work: Callable[[], Any], fake: bool = False) -> int:
 class _Tracker(TorchDispatchMode):
     """Counts each storage from when it is first seen until it is freed."""
 
-    def __init__(self, kinds: tuple[type, ...]) -> None:
+    def __init__(self, kinds: tuple[type, ...], device: torch.device | None) -> None:
         super().__init__()
-        self.kinds = kinds
+        self.kinds, self._device = kinds, device
         self.peak = 0
         self._now = 0
         self._sizes: dict[int, int] = {}
@@ -71,6 +72,8 @@ class _Tracker(TorchDispatchMode):
                 self.note_storage(thing.untyped_storage())
 
     def note_storage(self, storage: torch.UntypedStorage) -> None:
+        if self._device is not None and storage.device.type != self._device.type:
+            return
         key, size = id(storage), storage.nbytes()
         if key not in self._sizes:
             weakref.finalize(storage, self._forget, key)

@@ -26,6 +26,7 @@ BATCH, LENGTH = 2, 64
 class Case(NamedTuple):
     words: str  # For `sharded plan`.
     options: dict[str, Any]  # The same, for `from_pretrained`.
+    length: int = LENGTH
 
 
 def _lora() -> dict[str, Any]:
@@ -42,6 +43,21 @@ CASES = {
     "reference": Case("--reference", {}),
     "lora": Case("--lora 8", _lora()),
     "qlora": Case("--lora 8 --4bit", _lora() | {"quantization_config": _NF4}),
+    "chunks": Case("--chunk-tokens 100", {"chunk_tokens": 100}, 400),
+    "split-chunks": Case(
+        "--context-parallel 2 --chunk-tokens 100 --recompute --param-dtype bf16",
+        {"context_parallel": 2, "chunk_tokens": 100, "recompute": True, "param_dtype": torch.bfloat16},
+        800,
+    ),
+}
+# On CPU ranks nothing is offloaded, so the tests run these on the simulated device.
+DEVICE_CASES = {
+    "offloaded": Case("--offload-activations", {"offload_activations": True}, 400),
+    "all-three": Case(
+        "--context-parallel 2 --chunk-tokens 100 --recompute --offload-activations",
+        {"context_parallel": 2, "chunk_tokens": 100, "recompute": True, "offload_activations": True},
+        800,
+    ),
 }
 
 
@@ -53,17 +69,19 @@ def write_model(device: Any, folder: str, tiny: bool = False) -> None:
 
 
 def forecast(folder: str, name: str, backend: str = "gloo") -> dict[str, int]:
-    words = f"-w 2 -b {BATCH} -s {LENGTH} --backend {backend} --json {CASES[name].words}"
+    case = (CASES | DEVICE_CASES)[name]
+    words = f"-w 2 -b {BATCH} -s {case.length} --backend {backend} --json {case.words}"
     with contextlib.redirect_stdout(io.StringIO()) as output:
         if cli.main(["plan", folder, *words.split()]):
             raise RuntimeError(f"sharded plan {words} has failed.")
     found = json.loads(output.getvalue())
-    return {"peak": found["device"]["peak"], "moved": sum(found["moved"].values())}
+    moved = sum(size for kind, size in found["moved"].items() if kind != "host copies")
+    return {"peak": found["device"]["peak"], "moved": moved}
 
 
 def measure(device: torch.device, folder: str, name: str) -> dict[str, int]:
-    others = peak_tensor_bytes(lambda: None)
-    model = from_pretrained(folder, device=device, **CASES[name].options).train()
+    case, others = (CASES | DEVICE_CASES)[name], peak_tensor_bytes(lambda: None, device=device)
+    model = from_pretrained(folder, device=device, **case.options).train()
     frozen = [from_pretrained(folder, device=device).requires_grad_(False)] if name == "reference" else []
     trained = [param for param in model.parameters() if param.requires_grad]
     if name == "8-bit":
@@ -72,7 +90,7 @@ def measure(device: torch.device, folder: str, name: str) -> dict[str, int]:
         optimizer = torch.optim.AdamW(trained, fused=True)
 
     def step() -> None:
-        ids = torch.randint(256, (BATCH, LENGTH), device=device)
+        ids = torch.arange(BATCH * case.length, device=device).view(BATCH, -1) % 256
         with torch.no_grad():
             for reference in frozen:
                 reference(ids, labels=ids, use_cache=False)
@@ -80,12 +98,13 @@ def measure(device: torch.device, folder: str, name: str) -> dict[str, int]:
         optimizer.step()
         optimizer.zero_grad()
 
-    def whole_bytes() -> int:
-        return sum(stats.bytes_gathered + stats.bytes_reduced for stats in map(sharded.stats, [model, *frozen]))
+    def moved() -> int:
+        counts = map(sharded.stats, [model, *frozen])
+        return sum((one.bytes_gathered + one.bytes_reduced) // 2 + one.bytes_exchanged for one in counts)
 
     step()
-    before, peak = whole_bytes(), peak_tensor_bytes(step)
-    return {"peak": peak - others, "moved": (whole_bytes() - before) // 2}
+    before, peak = moved(), peak_tensor_bytes(step, device=device)
+    return {"peak": peak - others, "moved": moved() - before}
 
 
 def main() -> None:

@@ -65,9 +65,14 @@ def add_plan(commands: Any) -> None:
     add("--memory-budget", type=_bytes, metavar="SIZE")
     add("--shard-size", type=_count, metavar="N")
     add("--node-cache", type=_bytes, metavar="SIZE")
+    add("--context-parallel", type=_count, default=1, metavar="K", help="--batch is then a group's, not a rank's")
+    add("--chunk-tokens", type=_count, metavar="N")
+    add("--offload-activations", action="store_true")
 
     add = parser.add_argument_group("the answer").add_argument
-    about = f"a device's memory: name the options and the batch that fit, and exit with {DOES_NOT_FIT} if these do not"
+    about = (
+        f"a device's memory: name the options, batch and length that fit, and exit with {DOES_NOT_FIT} if these do not"
+    )
     add("--capacity", type=_bytes, metavar="SIZE", help=about)
     add("--host-memory", type=_bytes, metavar="SIZE", help="of each host, for offloading (default: this machine's)")
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
@@ -77,11 +82,13 @@ def add_plan(commands: Any) -> None:
 def _plan(options: argparse.Namespace) -> int:
     ranks_a_host = min(options.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", SIMULATED_HOST_SIZE)))
     host = report.Host(options.host_memory or psutil.virtual_memory().total, ranks_a_host, not options.host_memory)
-    search = advice.Search(functools.partial(_simulate, options), options.capacity or 0, host.memory // host.ranks)
+    rooms = options.capacity or 0, host.memory // host.ranks
     try:
         options.stage, options.shard_size = options.stage or 3, _shard_size(options)
+        given = {name: getattr(options, name) for name in advice.CHOSEN}
+        search = advice.Search(functools.partial(_simulate, options), options.seq_len, given, *rooms)
         figure = None if options.plot is None else report.new_figure()
-        forecast = search.forecast(options.batch, {name: getattr(options, name) for name in advice.CHOSEN})
+        forecast = search.forecast(options.batch, given)
         found = report.figures(forecast, options.capacity, host)
         if not options.json:
             print(report.table(found), flush=True)
@@ -108,8 +115,8 @@ def _shard_size(options: argparse.Namespace) -> Any:
 
 
 def _advice(options: argparse.Namespace, search: advice.Search, ranks_a_host: int) -> dict[str, Any]:
-    def described(batch: int, chosen: dict[str, Any]) -> dict[str, Any]:
-        given, forecast = _kept(options) | chosen | options.unsimulated, search.forecast(batch, chosen)
+    def described(batch: int, chosen: dict[str, Any], length: int | None = None) -> dict[str, Any]:
+        given, forecast = _kept(options) | chosen | options.unsimulated, search.forecast(batch, chosen, length)
         lines = {"line": advice.as_line(given), "run": advice.as_command(given)}
         across = forecast.sent["across nodes"]
         return {"batch": batch, "options": chosen, **lines, "peak": forecast.peak, "across": across}
@@ -118,15 +125,38 @@ def _advice(options: argparse.Namespace, search: advice.Search, ranks_a_host: in
         warnings.simplefilter("ignore")  # Of budgets that were only guesses.
         best = search.best(options.batch)
         largest, chosen = search.largest_batch(options.batch, best)
-        found = {
+        found: dict[str, Any] = {
             "best": None if best is None else described(options.batch, best),
             "largest": described(largest, chosen) if largest else None,
         }
         if best is not None and options.world_size > ranks_a_host:
-            layout = ranks_a_host, options.world_size, best.get("offload", False)
+            layout = ranks_a_host, options.world_size, advice.base_of(best)
             least = network.least_across(search, options.batch, *layout)
             found["across"] = None if least is None else described(options.batch, least)
+        if not options.input:
+            tokens = search.longest_sample(options.batch, search.given)
+            found["longest"] = {"tokens": tokens} | described(options.batch, search.given, tokens) if tokens else None
+        if not largest:
+            found["remedies"] = _remedies(options, search.shortfall())
     return found
+
+
+def _remedies(options: argparse.Namespace, sizes: dict[str, int]) -> list[str]:
+    """What could free the bytes that one sample still lacks under all options, or else what frees the most."""
+    growing, state = sizes["activations"] + sizes["logits"], sum(sizes[kind] for kind in advice.STATE)
+    frees = {"smaller inputs" if options.input else "shorter samples": growing}
+    frees["more ranks"] = state if sizes["on_host"] else 0
+    if sizes["on_host"]:
+        frees["hosts with more memory (--host-memory)"] = sizes["missing"]
+        if options.optimizer.startswith("adamw") and options.optimizer != "adamw-8bit":
+            frees["--optimizer adamw-8bit"] = sizes["optimizer"] * 3 // 4
+    if not options.lora:
+        frees["--lora"] = sizes["gradients"] + sizes["optimizer"]
+    if not options.four_bit:
+        frees["--4bit" if options.lora else "--lora with --4bit"] = (sizes["weights"] + sizes["gathered"]) * 3 // 4
+    if not sizes["on_host"]:
+        frees["smaller --units"] = sizes["gathered"] + sizes["gradients"]
+    return [name for name, size in frees.items() if size >= sizes["missing"]] or [max(frees, key=frees.__getitem__)]
 
 
 def _kept(options: argparse.Namespace) -> dict[str, Any]:
@@ -134,14 +164,14 @@ def _kept(options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in _KEPT_OPTIONS} | {"experts": experts}
 
 
-def _simulate(options: argparse.Namespace, batch: int, chosen: dict[str, Any]) -> Forecast:
+def _simulate(options: argparse.Namespace, batch: int, length: int, chosen: dict[str, Any]) -> Forecast:
     if options.micro_batches > MAX_MICRO_BATCHES:
         raise ValueError(f"Pass at most {MAX_MICRO_BATCHES} micro-batches. The peak is the same from three on.")
     if (options.four_bit or options.lora_targets) and not options.lora:
         raise ValueError("--4bit and --lora-targets are for training an adapter. Pass --lora RANK too.")
     adapter = options.lora, options.lora_targets, options.four_bit, options.param_dtype
     build = Build(options.model, options.dtype, options.param_dtype is not None, *adapter)
-    workload = load_workload(build, batch, options.seq_len, options.input)
+    workload = load_workload(build, batch, length, options.input)
     if options.trainable:
         trainable = select_names(workload.module, options.trainable, "--trainable")
         for name, param in workload.module.named_parameters():

@@ -7,9 +7,8 @@ from sharded.planning.advice import Options, Search, rounded
 _UNLIMITED = 2**60
 
 
-def least_across(search: Search, batch: int, ranks_a_node: int, world_size: int, offload: bool) -> Options | None:
-    """None if nothing that fits sends less than the defaults do. Units are recomputed only if that makes room."""
-    plain: Options = {"offload": offload}
+def least_across(search: Search, batch: int, ranks_a_node: int, world_size: int, plain: Options) -> Options | None:
+    """None if nothing that fits sends less than the `plain` options. Units are recomputed only if that makes room."""
     whole = search.forecast(batch, plain | {"node_cache": _UNLIMITED}).node_cache
     candidates: list[Options] = []
     for base in plain, plain | {"recompute": True}:

@@ -32,7 +32,7 @@ def figures(forecast: Forecast, capacity: int | None = None, host: Host | None =
         found["hosts"] = host._asdict() | {"needed": needed, "fits": needed <= host.memory}
         if capacity is not None:
             found["fits"] &= needed <= host.memory
-    if "experts" in forecast.moved:
+    if any("experts" in name for name in forecast.moved):
         found["assumes"] = "Tokens are routed evenly. A rank with popular experts needs more memory for activations."
     return found | {"moved": forecast.moved, "sent": forecast.sent, "checkpoint": forecast.checkpoint}
 
@@ -87,8 +87,11 @@ def advice(found: dict[str, Any]) -> str:
         lines.append(f"The largest batch that fits is {largest['batch']}, at a peak of {_size(largest['peak'])}:")
         lines += _to_paste(largest)
     else:
+        lines.append(f"Not even one sample fits. Try {' or '.join(found['remedies'])}.")
+    if longest := found.get("longest"):
         lines.append(
-            "Not even one sample fits. Try more ranks, shorter samples, --lora, --4bit or --optimizer adamw-8bit."
+            f"The longest sample that fits with the options as given has {longest['tokens']:,} tokens, at a peak of "
+            f"{_size(longest['peak'])}."
         )
     return "\n".join(lines)
 

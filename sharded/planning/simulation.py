@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,10 +17,14 @@ import sharded
 from sharded import torch_internals
 from sharded.comm import Transfer, Wait, nccl
 from sharded.comm.transports import PointToPoint
+from sharded.errors import ShardedError
+from sharded.planning import long_context
 from sharded.planning.timeline import Timeline
 from sharded.planning.workloads import Workload
 from sharded.runtime import Model, model_of
 from sharded.runtime.experts import forward_of
+from sharded.runtime.long_context import chunking, parallel
+from sharded.runtime.long_context.group import members_of
 from sharded.schedule import REDUCES, Batch
 from sharded.tensor import writing
 from sharded.tensor.packed import PACKING, SCALES
@@ -73,6 +77,14 @@ class Job:
             )
 
 
+class Levers(NamedTuple):
+    """Which of the options for long samples the job could use."""
+
+    can_chunk: bool
+    can_offload_activations: bool
+    splits: list[int]  # The values for `context_parallel`, in rising order.
+
+
 @dataclass
 class Forecast:
     """The memory and traffic of the second step. The first is untypical: it has no prefetch or optimizer state yet."""
@@ -85,7 +97,8 @@ class Forecast:
     sent: dict[str, int]  # The bytes of its collectives, by where they go.
     checkpoint: int
     largest_unit: int  # Whole, in the compute type.
-    saved: int  # The activations that are left at the end of a forward.
+    saved: int  # The activations that are left at the end of a forward, and the logits.
+    levers: Levers
     all_to_all: int = 0  # What NCCL takes for those on the device, outside torch's allocator.
 
     @property
@@ -100,6 +113,13 @@ class Forecast:
     def host_peak(self) -> int:
         return max((sum(sizes.values()) for _, sizes in self.host), default=0)
 
+    def most(self, kind: str) -> int:
+        return max(sizes[kind] for _, sizes in self.device)
+
+    def at_peak(self, kind: str, on_host: bool = False) -> int:
+        samples = [sizes for _, sizes in (self.host if on_host else self.device)]
+        return max(samples, key=lambda sizes: sum(sizes.values()))[kind]
+
 
 class _NoOpTransport(PointToPoint):
     """Allocates all the buffers of gloo's point-to-point transport, but sends nothing."""
@@ -112,12 +132,16 @@ def simulate(job: Job) -> Forecast:
     """Run two steps. This wraps the workload's module in place, so it cannot be used again."""
     with _fake_world(job.world_size):
         options = dict(job.options)
-        with job.workload.without_values(), torch_internals.fake_tensors():
+        if job.backend == "gloo":  # The activations of CPU ranks are in host memory as it is.
+            options["offload_activations"] = False
+        with job.workload.without_values(), torch_internals.fake_tensors(), long_context.simulating() as pinned:
             model = _wrap(job.workload.module, options)
             if job.reference is not None and job.reference is not job.workload.module:
                 _wrap(job.reference.requires_grad_(False), options)
             try:
-                return _measure(job, model)
+                return _measure(job, model, pinned)
+            except ShardedError as error:
+                raise ValueError(str(error)) from error
             except torch_internals.NEEDS_VALUES as error:
                 raise ValueError(
                     f"The model's forward depends on the values of a tensor ({error}), and a plan has only shapes. "
@@ -151,7 +175,7 @@ def _zero_init(module: nn.Module) -> None:
             value.zero_()
 
 
-def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
+def _measure(job: Job, model: sharded.ShardedModule, pinned: long_context.SimulatedHostMemory) -> Forecast:
     trained = [param for param in model.parameters() if param.requires_grad]
     if not trained:
         raise ValueError("The model has no parameter to train. Leave some unfrozen.")
@@ -173,13 +197,18 @@ def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
     for one in filter(None, map(model_of, models)):
         _label_transfers(one, timeline)
         _label_node_cache(one, timeline)
+    for module in models:
+        long_context.label_logits(module, timeline)
+    pinned.timeline, pinned.copied = timeline, 0
     with timeline:
         _step(job, model, optimizer, timeline)
 
     traffic = (now - then for now, then in zip(_traffic(models), before, strict=True))
     (gathered, reduced, exchanged, among_replicas, within, across), holders = traffic, state.placement.size
     moved = {"gathers": gathered * (holders - 1) // holders, "reduces": reduced * (holders - 1) // holders}
-    if job.options.get("experts"):
+    if state.options.context_parallel > 1:
+        moved["experts and tokens" if job.options.get("experts") else "tokens"] = exchanged
+    elif job.options.get("experts"):
         moved["experts"] = exchanged
     # Experts' rows are never gathered or reduced, but they too go to and from the host.
     experts = [param for inner in model.modules() if forward_of(inner) and holders > 1 for param in inner.parameters()]
@@ -187,16 +216,27 @@ def _measure(job: Job, model: sharded.ShardedModule) -> Forecast:
     reduced += job.micro_batches * sum(param.nbytes for param in experts if param.requires_grad)
     if holders < job.world_size:
         moved["replicas"] = among_replicas
-    if offload:
-        moved["host copies"] = (gathered + reduced) // holders
-    device, host = timeline.samples(), timeline.samples(on_host=True) if offload else []
-    saved = next(sizes["activations"] for phase, sizes in device if phase == "backward")
+    uses_host = offload or pinned.copied > 0
+    if uses_host:
+        moved["host copies"] = offload * (gathered + reduced) // holders + 2 * pinned.copied
+    device, host = timeline.samples(), timeline.samples(on_host=True) if uses_host else []
+    saved = next(sizes["activations"] + sizes["logits"] for phase, sizes in device if phase == "backward")
     largest = max(
         unit.gather_entry.size for unit in state.units if not set(map(id, unit.params)) & set(map(id, experts))
     )
     sent = {"within the node": within, "across nodes": across}
-    sizes = _checkpoint_bytes(job, model, optimizer), largest, saved, _all_to_all_bytes(job, state)
+    sizes = _checkpoint_bytes(job, model, optimizer), largest, saved, _levers(job), _all_to_all_bytes(job, state)
     return Forecast(_count_parameters(model), len(state.units), device, host, moved, sent, *sizes)
+
+
+def _levers(job: Job) -> Levers:
+    """A split is of use up to one head a rank."""
+    workload, splits = job.workload, []
+    for size in range(2, min(workload.attention_heads, job.world_size) + 1):
+        with contextlib.suppress(ValueError):
+            parallel.check(workload.module, size, job.world_size)
+            splits.append(size)
+    return Levers(workload.is_on_tokens and bool(chunking.roles_in(workload.module)), job.backend != "gloo", splits)
 
 
 def _all_to_all_bytes(job: Job, state: Model) -> int:
@@ -204,6 +244,8 @@ def _all_to_all_bytes(job: Job, state: Model) -> int:
     world, groups = state.coordinator.world, state.all_to_all_groups()
     if job.options.get("experts") and state.placement.holders not in groups:
         groups.append(tuple(world.on_this_host(state.placement.holders)))
+    if (size := state.options.context_parallel) > 1 and members_of(0, size) not in groups:
+        groups.append(members_of(0, size))
     return sum(nccl.all_to_all_bytes(world.hosts_of(members)) for members in groups) if job.backend == "nccl" else 0
 
 

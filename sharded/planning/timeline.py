@@ -14,7 +14,7 @@ from torch import Tensor
 from sharded import torch_internals
 from sharded.tensor import Shard
 
-KINDS = ("weights", "gradients", "optimizer", "gathered", "activations", "node_cache")
+KINDS = ("weights", "gradients", "optimizer", "gathered", "activations", "logits", "node_cache")
 _PLAIN = (Tensor, torch.nn.Parameter, torch_internals.FakeTensor)
 
 
@@ -34,6 +34,7 @@ class Timeline(torch_internals.DispatchMode):
         self._live: dict[int, _Block] = {}
         self._purpose = "activations", False
         self._marks: list[tuple[int, str]] = []
+        self.classes: int | None = None  # While it is set, new activations of this width are logits.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in _PLAIN for kind in types):
@@ -81,6 +82,8 @@ class Timeline(torch_internals.DispatchMode):
         storage = tensor.untyped_storage()
         if id(storage) not in self._live:
             block = self._live[id(storage)] = _Block(storage.nbytes(), *self._purpose)
+            if self._purpose == ("activations", False) and tensor.shape[-1:] == (self.classes,):
+                block.kind = "logits"
             self._events.append((block, 1))
             weakref.finalize(storage, self._release, id(storage)).atexit = False
         return self._live[id(storage)]

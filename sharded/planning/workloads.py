@@ -36,6 +36,19 @@ class Workload:
     inputs: Sequence[Input]
     has_adapter: bool = False
 
+    @property
+    def is_on_tokens(self) -> bool:
+        return not self.inputs[0][1].is_floating_point
+
+    @property
+    def attention_heads(self) -> int:
+        """Of a language model of transformers whose layers all attend. For any other model it is 0."""
+        if not self.is_on_tokens or not _takes_labels(self.module):
+            return 0
+        if any(isinstance(inner, nn.Conv1d) for inner in self.module.modules()):  # As each recurrent layer has.
+            return 0
+        return getattr(self.module.config.get_text_config(), "num_attention_heads", 0)  # type: ignore[operator, union-attr]
+
     def without_values(self) -> contextlib.AbstractContextManager[None]:
         """The context for its steps on fake tensors. A backward needs it too, since it may recompute."""
         is_of_transformers = any(map(is_pretrained, self.module.modules()))
@@ -44,15 +57,14 @@ class Workload:
     def loss(self, model: nn.Module) -> Tensor:
         """One forward. Only the loss outlives it."""
         inputs = [torch.zeros((self.batch, *shape), dtype=dtype) for shape, dtype in self.inputs]
-        on_tokens = not inputs[0].is_floating_point()
-        if on_tokens and _takes_labels(self.module):
+        if self.is_on_tokens and _takes_labels(self.module):
             return model(*inputs, labels=inputs[0], use_cache=False).loss  # type: ignore[no-any-return]
         output = model(*inputs)
         tensors: list[Tensor] = [tensor for tensor in trees.leaves(output, Tensor) if tensor.requires_grad]
         if not tensors:
             raise ValueError("The model returned no tensor with a gradient. Let it return its loss or its logits.")
         first = min(tensors, key=lambda tensor: tensor.dim() > 0)
-        if on_tokens and first.shape[:-1] == inputs[0].shape:
+        if self.is_on_tokens and first.shape[:-1] == inputs[0].shape:
             return F.cross_entropy(first.flatten(0, -2).float(), inputs[0].flatten().long())
         return first.float().mean()
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import sharded
-from benchmarks.plan import CASES, forecast, measure, write_model
+from benchmarks.plan import CASES, DEVICE_CASES, forecast, measure, write_model
 from sharded import cli
 
 HERE = "tests.planning.test_plan"
@@ -72,6 +72,12 @@ def test_a_large_head_is_counted_with_the_blocks_that_hide_its_gather(capsys):
     block = 4 * 16 * 16
     # Three blocks and the head. Each is gathered into a bucket, and the running one has been copied out of it.
     assert 6 * block <= json.loads(out)["device"]["most"]["gathered"] <= 7 * block
+
+
+@pytest.mark.parametrize("name", DEVICE_CASES)
+def test_the_plan_of_offloaded_activations_is_within_a_twentieth_of_a_run_on_the_device(ranks, folder, name):
+    real = ranks.on("sim").run(lambda: measure(torch.get_default_device(), folder, name))[0]
+    assert forecast(folder, name, "nccl") == pytest.approx(real, rel=0.05)
 
 
 @pytest.mark.filterwarnings("error:.*gathers whole tensors")

@@ -88,7 +88,7 @@ def holding_weights(model: Model, module: nn.Module) -> Iterator[None]:
         model.forward.unwind(depth)
 
 
-def in_chunks(function: Callable[..., Tensor], tensors: Sequence[Tensor], size: int) -> Tensor:
+def in_chunks(function: Callable[..., Tensor], tensors: Sequence[Tensor], size: int | list[int]) -> Tensor:
     """`function(*tensors)`, where dimension 0 of each of those and of the result is the tokens."""
     chunks = zip(*(tensor.split(size) for tensor in tensors), strict=True)
     if not torch.is_grad_enabled():

@@ -117,6 +117,8 @@ class _Watcher(torch_internals.DispatchMode):
 
     @torch_internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":  # A fake tensor is asked for its device.
+            return func(*args, **(kwargs or {}))
         name, operands = func.overloadpacket.__name__, trees.leaves((args, kwargs), Tensor)
         if "attention" in name or name in _ROUTING or "c10d" in func.namespace:
             raise _Found(Obstacle.MIXES)
