@@ -52,11 +52,11 @@ CASES = {
 }
 # On CPU ranks nothing is offloaded, so the tests run these on the simulated device.
 DEVICE_CASES = {
-    "offloaded": Case("--offload-activations", {"offload_activations": True}, 400),
+    "offloaded": Case("--offload-activations", {"offload_activations": True}, 128),
     "all-three": Case(
         "--context-parallel 2 --chunk-tokens 100 --recompute --offload-activations",
         {"context_parallel": 2, "chunk_tokens": 100, "recompute": True, "offload_activations": True},
-        800,
+        256,
     ),
 }
 

@@ -7,6 +7,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sharded
 from benchmarks.plan import CASES, DEVICE_CASES, forecast, measure, write_model
@@ -77,7 +78,8 @@ def test_a_large_head_is_counted_with_the_blocks_that_hide_its_gather(capsys):
 @pytest.mark.parametrize("name", DEVICE_CASES)
 def test_the_plan_of_offloaded_activations_is_within_a_twentieth_of_a_run_on_the_device(ranks, folder, name):
     real = ranks.on("sim").run(lambda: measure(torch.get_default_device(), folder, name))[0]
-    assert forecast(folder, name, "nccl") == pytest.approx(real, rel=0.05)
+    with sdpa_kernel(SDPBackend.MATH):  # The simulated device has no other.
+        assert forecast(folder, name, "nccl") == pytest.approx(real, rel=0.05)
 
 
 @pytest.mark.filterwarnings("error:.*gathers whole tensors")
