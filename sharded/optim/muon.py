@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sharded.functions import full
 from sharded.optim import redistribute
+from sharded.tensor.optimizers import explaining_out_of_memory
 
 
 class Muon(torch.optim.Muon):
@@ -24,6 +25,11 @@ class Muon(torch.optim.Muon):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        with explaining_out_of_memory(self):
+            self._step_groups()
+        return loss
+
+    def _step_groups(self) -> None:
         for group in self.param_groups:
             params = [param for param in group["params"] if param.grad is not None]
             if any(param.dim() != 2 or param.is_complex() or param.grad.is_sparse for param in params):
@@ -36,7 +42,6 @@ class Muon(torch.optim.Muon):
                 directions: Any = [self._direction(param, group) for param in batch]
                 for param, update in zip(batch, redistribute.apply_to_wholes(directions, orthogonalize), strict=True):
                     _apply_update(param, update, group)
-        return loss
 
     def _direction(self, param: Any, group: dict[str, Any]) -> Tensor:
         """Advance the momentum, and return the matrix to orthogonalize.

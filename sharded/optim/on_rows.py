@@ -18,6 +18,7 @@ from sharded.errors import LoadError, SaveError
 from sharded.layout import Cut
 from sharded.tensor import Shard, Spec, writing
 from sharded.tensor.base import require_all_reduced
+from sharded.tensor.optimizers import explaining_out_of_memory
 from sharded.tensor.versions import edit_of, note_state
 
 _BY_RANK, _UNEVEN = "sharded.by_rank", "sharded.uneven"  # Keys around state of a rank's own, whose meaning is unknown.
@@ -57,7 +58,7 @@ class OnRows(Optimizer):
         shards = [one for one in self._parameters() if isinstance(one, Shard) and one.grad is not None]
         require_all_reduced([shard.grad for shard in shards], "optimizer.step()")  # type: ignore[misc]
         options = [value for group in self.param_groups for key, value in group.items() if key != "params"]
-        with writing(shards, edit_of("step", options)):
+        with explaining_out_of_memory(self), writing(shards, edit_of("step", options)):
             for chosen in self._rounds(shards):
                 self._step_on_rows(chosen)
         return loss

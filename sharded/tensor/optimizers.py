@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -36,6 +36,18 @@ def note_replaced(param: Tensor, name: str) -> None:
 def stepped() -> list[Optimizer]:
     """The optimizers that have begun a step while there were shards."""
     return list(_SHARD_COUNTS)
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(optimizer: Optimizer) -> Iterator[None]:
+    """Around a step that computes on plain tensors. An error in a shard's own operator is explained there."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        shards = [param for param in _parameters(optimizer.param_groups) if type(param) in PARAMETER_TYPES]
+        for coordinator in _models_of(shards):
+            coordinator.note_if_out_of_memory(error)
+        raise
 
 
 def before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -70,6 +70,18 @@ def test_it_sees_no_sync_ignored_parameters_and_a_context_on_one_rank(ranks):
     assert ranks.on("sim").run(program) == [((0,), (1,), "3.weight", 1)] * 2
 
 
+@pytest.mark.parametrize("world", [1, 3])
+def test_it_works_on_any_number_of_cpu_ranks_and_reaches_one_that_waits_in_join(ranks, world):
+    def program():
+        loop = Loop()
+        with pytest.raises(sharded.NonfiniteError) as caught, sharded.detect_nonfinite(loop.model), loop.model.join():
+            if loop.rank != 1:
+                spoil(world - 1)(loop.model(loop.tokens).sum()).backward()
+        return caught.value.ranks
+
+    assert ranks.on("gloo").run(program, world=world) == [(world - 1,)] * world
+
+
 def test_a_rank_whose_experts_got_anothers_bad_tokens_is_not_blamed(ranks):
     def program():
         model = sharded.ShardedModule(Mixture(), experts=[Experts])

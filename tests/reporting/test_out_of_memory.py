@@ -95,11 +95,12 @@ def test_the_other_ranks_name_the_rank_that_ran_out(ranks, where):
     assert other.startswith("rank 1 ran out of memory.") and any("activation_budget=" in line for line in advice)
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-def test_in_an_optimizers_step_the_advice_is_about_the_state(ranks, foreach):
+@pytest.mark.parametrize("kind", ["first step", "foreach", "elementwise"])
+def test_in_an_optimizers_step_the_advice_is_about_the_state(ranks, kind):
     def program():
-        loop = Loop(make_optimizer=lambda params: torch.optim.AdamW(params, foreach=foreach))
-        loop.steps(int(foreach))  # With the state in place, it is a foreach operator that runs out.
+        adam = sharded.optim.elementwise(torch.optim.AdamW) if kind == "elementwise" else torch.optim.AdamW
+        loop = Loop(make_optimizer=lambda params: adam(params, foreach=kind == "foreach"))
+        loop.steps(0 if kind == "first step" else 1)
         loop.backward()
         with limit_of(0), pytest.raises(torch.OutOfMemoryError) as caught:
             loop.optimizer.step()
@@ -136,6 +137,25 @@ def test_the_advice_names_the_option_that_holds_the_memory(ranks, options, syncs
 
     for advice in ranks.on("sim").run(program):
         assert any(cure in line for line in advice[:2]), advice
+
+
+@pytest.mark.parametrize("options", [{"recompute": True}, {"offload": True}], ids=str)
+def test_a_backward_that_runs_out_on_all_ranks_can_be_tried_again(ranks, options):
+    def program():
+        loop = Loop(**options)
+        loop.steps(1)
+
+        def use_much_in_the_backward(module, args, output):
+            output.register_hook(lambda _: allocate(2 * MIB))
+
+        with limit_of(MIB), loop.model[1].register_forward_hook(use_much_in_the_backward):
+            with pytest.raises(torch.OutOfMemoryError) as caught:
+                loop.backward()
+        loop.optimizer.zero_grad()
+        loop.steps(1)
+        return advice_in(caught.value)
+
+    assert all(ranks.on("sim").run(program))
 
 
 def test_running_out_in_a_gather_ends_the_job_with_the_ranks_name(ranks):

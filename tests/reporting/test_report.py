@@ -235,6 +235,23 @@ def test_memory_is_split_by_kind_and_adds_up_to_the_device(ranks):
     ranks.on("sim").run(program)
 
 
+@pytest.mark.slow
+def test_compiled_blocks_and_8_bit_state_are_measured_too(ranks):
+    def program():
+        from bitsandbytes.optim import AdamW8bit
+
+        loop = Loop(make_optimizer=lambda params: sharded.optim.elementwise(AdamW8bit)(params, min_8bit_size=256))
+        loop.model[1].compile(backend="eager")
+        sharded.report(loop.model)
+        with sharded.detect_nonfinite(loop.model):
+            loop.steps(2)
+        return sharded.report(loop.model)
+
+    for report in ranks.on("gloo").run(program):
+        assert report.steps == 2 and report.phases["model"] > 0 and report.memory["optimizer"] > 0
+        assert report.tokens_per_second * report.step_seconds == pytest.approx(2 * BATCH * LENGTH)
+
+
 def test_a_leak_is_found_with_its_rank(ranks):
     def program():
         loop, kept = Loop(), []
@@ -310,13 +327,15 @@ def test_tokens_and_flops_are_counted_once_a_step_with_two_optimizers_and_accumu
         assert report.scalars()["sharded/mfu"] == report.mfu and "of the device's peak" in str(report)
 
 
-def test_the_flops_of_a_transformers_model_are_those_that_torch_counts():
+@pytest.mark.parametrize("name", ["llama", "mixture"])
+def test_the_flops_of_a_transformers_model_are_those_that_torch_counts(name):
     from torch.utils.flop_counter import FlopCounterMode
 
-    from tests.integrations.hf import llama
+    from tests.integrations import hf
 
-    model, tokens = llama(), torch.ones(2, 8, dtype=torch.long)
+    model, tokens = getattr(hf, name)(), torch.ones(2, 8, dtype=torch.long)
     model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
     model.model.layers[0].mlp.requires_grad_(False)
     with FlopCounterMode(display=False) as counter:
         model(tokens).logits.sum().backward()

@@ -26,6 +26,24 @@ def test_the_transformers_trainer_adds_them_to_each_log_of_training_steps(ranks,
         assert entry["sharded/tokens_per_second"] * entry["sharded/step_seconds"] == pytest.approx(2 * 4 * 8)
 
 
+def test_so_does_a_trainer_of_trl(ranks, tmp_path):
+    def program():
+        import datasets
+        import trl
+
+        from sharded.integrations.transformers import shard_trainer
+        from tests.integrations.hf import arguments, llama, logged, tokenizer
+
+        rows = datasets.Dataset.from_list([{"text": "one and one"}] * 8)
+        with arguments(tmp_path, trl.SFTConfig, max_steps=2, bf16=False) as args:
+            given = {"train_dataset": rows, "processing_class": tokenizer(), "sharding": {"report": True}}
+            trainer = shard_trainer(trl.SFTTrainer)(llama(), args, **given)
+            trainer.train()
+        return len(logged(trainer, "sharded/tokens_per_second"))
+
+    assert ranks.on("gloo").run(program) == [2, 0]
+
+
 def test_the_accelerator_adds_them_to_what_it_logs(ranks):
     def program():
         from accelerate.tracking import GeneralTracker
