@@ -105,7 +105,7 @@ def test_an_accelerate_file_and_its_variables_come_to_the_same_options(tmp_path)
     variables |= {"FSDP_RESHARD_AFTER_FORWARD": "false", "FSDP_OFFLOAD_PARAMS": "true", "FSDP_MIN_NUM_PARAMS": "1e8"}
     variables |= {"FSDP_TRANSFORMER_CLS_TO_WRAP": "Block,Head", "FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"}
     assert options_of(**variables) == expected
-    (own := tmp_path / "own.json").write_text('{"stage": 3, "offload": false, "timeout": 5}')
+    (own := tmp_path / "own.json").write_text('{"stage": "3", "offload": "false", "timeout": 5}')
     found = options_of("--config", own, "--config", path, "--timeout=6")
     assert found == expected | {"stage": 3, "offload": False, "timeout": 6}
 
@@ -127,6 +127,8 @@ def test_deepspeeds_settings_are_translated(tmp_path):
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "offload_param.device"),
         ({"zero_optimization": {}, "progressive_layer_drop": {"enabled": True}}, "progressive_layer_drop"),
         ({"zero_optimization": {}, "tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
+        ({"zero_optimization": {}, "gradient_clipping": "n/a"}, "gradient_clipping"),
+        ({"distributed_type": "FSDP."}, "distributed_type"),
         ({"zero_optimization": 3}, "zero_optimization to 3"),
         ({"distributed_type": "FSDP", "fsdp_config": {"fsdp_xla": True}}, "xla"),
         ({"distributed_type": "FSDP", "mixed_precision": "fp8"}, "mixed_precision"),

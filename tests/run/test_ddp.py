@@ -55,7 +55,15 @@ def own_buffers():
     return model.state_dict(), [param.grad for param in model.parameters()]
 
 
-@pytest.mark.parametrize("script", [habits, own_buffers])
+def around_a_wrapped_part():
+    inner = ddp(network(), static_graph=True).module
+    model = ddp(nn.Sequential(inner, network()))
+    model._set_static_graph()
+    model(batches(1)[0]).square().sum().backward()
+    return [param.grad for param in model.module[1].parameters()]
+
+
+@pytest.mark.parametrize("script", [habits, own_buffers, around_a_wrapped_part])
 def test_ddp_keeps_its_habits(ranks, script):
     ranks.run(assert_same_under_run, script)
 
@@ -245,6 +253,8 @@ def test_what_cannot_be_sharded_is_refused_at_its_line(ranks):
             (module := network())._ddp_params_and_buffers_to_ignore = ["0.bias"]
             with pytest.raises(sharded.ShardedError, match="0.bias is in _ddp_params"):
                 ddp(module)
+        with under_run("--context-parallel", 2), pytest.raises(sharded.ShardedError, match="sharded.data_ranks"):
+            ddp(network())
         assert not isinstance(next(ddp(network()).parameters()), sharded.Shard)
 
     ranks.on("gloo").run(program)

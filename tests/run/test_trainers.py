@@ -102,6 +102,7 @@ def trained(folder, resume=None, optimizers=lambda model: (None, None), **change
 
 def test_a_trainers_checkpoints_go_both_ways_and_fsdp_is_translated(ranks, tmp_path):
     def program():
+        import torch.distributed.checkpoint as dcp
         from safetensors.torch import load_file
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
@@ -117,18 +118,25 @@ def test_a_trainers_checkpoints_go_both_ways_and_fsdp_is_translated(ranks, tmp_p
         back = trained(tmp_path / "back", tmp_path / "run/checkpoint-2")
         torch.testing.assert_close(back.model.state_dict(), expected, **CLOSE)
 
-        # The same checkpoint with the files of FSDP, whose optimizer state goes by name.
-        folder = tmp_path / "plain/checkpoint-2"
-        if dist.get_rank() == 0:
-            back.optimizer.optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
-            torch.save(get_optimizer_state_dict(back.model, back.optimizer.optimizer), folder / "optimizer.bin")
-            torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model_fsdp.bin")
-            for name in "optimizer.pt", "model.safetensors":
-                (folder / name).unlink()
-        dist.barrier()
-        with under_run():
-            resumed = trained(tmp_path / "from-fsdp", folder, fsdp=True)
-            torch.testing.assert_close(whole(resumed.model.state_dict()), expected, **CLOSE)
+        # The same checkpoint with FSDP's files, whose optimizer state goes by name: full ones, and then sharded ones.
+        folder, optimizer = tmp_path / "plain/checkpoint-2", back.optimizer.optimizer
+        optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
+        weights, state = load_file(folder / "model.safetensors"), get_optimizer_state_dict(back.model, optimizer)
+        for is_full in True, False:
+            dist.barrier()
+            if dist.get_rank() == 0:
+                for file in *folder.glob("optimizer.*"), *folder.glob("*model*"):
+                    file.unlink()
+                if is_full:
+                    torch.save(state, folder / "optimizer.bin")
+                    torch.save(weights, folder / "pytorch_model_fsdp.bin")
+                else:
+                    dcp.save({"optimizer": state}, checkpoint_id=folder / "optimizer_0", no_dist=True)
+                    dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
+            dist.barrier()
+            with under_run():
+                resumed = trained(tmp_path / "from-fsdp", folder, fsdp=True)
+                torch.testing.assert_close(whole(resumed.model.state_dict()), expected, **CLOSE)
 
     ranks.run(program)
 

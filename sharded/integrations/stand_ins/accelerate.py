@@ -87,7 +87,10 @@ class StandIn(ShardedAccelerator):
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         if not isinstance(model, ddp.DistributedDataParallel):
             return super().no_sync(model)
-        return super().no_sync(model.module) if self._is_accumulating else model.no_sync()
+        if not self._is_accumulating:
+            return model.no_sync()
+        model.reducer.stop_waiting()
+        return super().no_sync(model.module)
 
     @contextlib.contextmanager
     @overrides(Accelerator)

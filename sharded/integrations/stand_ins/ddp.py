@@ -17,11 +17,10 @@ from torch.nn.parallel import DistributedDataParallel as Stock
 import sharded
 from sharded.errors import ShardedError
 from sharded.functions.lookup import plain_module, state_of
-from sharded.integrations import common
 from sharded.integrations.stand_ins import joining
 from sharded.integrations.stand_ins.session import current
 from sharded.module.wrapper import wrapper_of
-from sharded.runtime import inputs
+from sharded.runtime import inputs, model_of
 
 _NAME = "DistributedDataParallel"
 _FOR_THE_REAL_MODEL = ("mixed_precision", "device_mesh", "delay_all_reduce_named_params", "param_to_hook_all_reduce")
@@ -105,7 +104,7 @@ class DistributedDataParallel(Stock):
 
     def _shard(self, implied: dict[str, Any]) -> None:
         module = plain_module(self.module, _NAME)
-        if not common.is_sharded(module):
+        if model_of(module) is None:
             current().shard(module, _NAME, implied)
         self.reducer = Reducer(module, implied)
 
@@ -140,6 +139,9 @@ class DistributedDataParallel(Stock):
             self.reducer.stop_waiting()
             self.reducer.implied["reduce_dtype"] = dtype
             current().shard(self.reducer.module, _NAME, self.reducer.implied)
+
+    def _set_static_graph(self) -> None:
+        """Scripts call this to use recomputation under DDP. A sharded model needs no such promise."""
 
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False

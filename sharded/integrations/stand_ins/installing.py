@@ -10,7 +10,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -166,7 +165,7 @@ def _noting_timeout(stock: Callable[..., None]) -> Callable[..., None]:
 def _refusing_to_launch(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def launch(*args: Any, **kwargs: Any) -> Any:
-        if dist.is_initialized() or "LOCAL_RANK" in os.environ:  # A rank may start helpers.
+        if dist.is_initialized():  # A rank may start helpers.
             return stock(*args, **kwargs)
         raise ShardedError(
             f"The script starts its ranks itself, with torch.multiprocessing.{stock.__name__}, and nothing would be "

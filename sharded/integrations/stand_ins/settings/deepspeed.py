@@ -6,9 +6,8 @@ from typing import Any
 
 from sharded.integrations.stand_ins.settings.translation import PRECISIONS, Translation, is_on, refusal, section, words
 
-_FOR_THE_TRAINER = words(
-    "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping optimizer scheduler"
-)
+_NUMBERS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+_FOR_THE_TRAINER = (*_NUMBERS, "optimizer", "scheduler")
 _TRANSLATED = ("zero_optimization", "bf16", "bfloat16", "fp16", "communication_data_type")
 # These tune DeepSpeed's own buffers, logs and files.
 _WITHOUT_EFFECT = words(
@@ -39,7 +38,7 @@ _CURES = {
 
 
 def is_config(settings: dict[str, Any]) -> bool:
-    return any(name in settings for name in (*_FOR_THE_TRAINER[:2], "zero_optimization"))
+    return any(name in settings for name in (*_NUMBERS, "zero_optimization"))
 
 
 def translate(config: dict[str, Any], source: str) -> Translation:
@@ -51,7 +50,19 @@ def translate(config: dict[str, Any], source: str) -> Translation:
         options["param_dtype"] = PRECISIONS[precision]
     if config.get("communication_data_type") not in (None, "auto"):
         options["reduce_dtype"] = str(config["communication_data_type"]).replace("bfp16", "bf16")
-    return Translation(source, options, config)
+    numbers = {name: _number(config[name], name, source) for name in _NUMBERS if name in config}
+    return Translation(source, options, config | numbers)
+
+
+def _number(value: Any, name: str, source: str) -> Any:
+    """A variable of the environment holds it as text, and a file may."""
+    if value in (None, "auto"):
+        return value
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f'{source} sets {name} to {value!r}. Write a number, or "auto".') from None
+    return int(number) if number.is_integer() else number
 
 
 def precision_of(config: dict[str, Any], source: str) -> str | None:

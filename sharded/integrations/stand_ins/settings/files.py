@@ -32,6 +32,9 @@ def read(path: str) -> tuple[dict[str, Any], Translation | None]:
     if deepspeed.is_config(settings):
         return {}, deepspeed.translate(settings, f"The DeepSpeed config {path}")
     options = {str(name).replace("-", "_"): value for name, value in settings.items()}
+    for name, flag in flags.all_flags().items():
+        if isinstance(options.get(name), str):  # Such as a number in quotes.
+            options[name] = flag.value_of(options[name])
     flags.check(options, path)
     return options, None
 
@@ -55,7 +58,7 @@ def take_environment(variables: MutableMapping[str, str]) -> Translation | None:
 def _accelerate_file(settings: dict[str, Any], source: str) -> Translation:
     """The numbers of processes and machines, and their addresses, are left to the launcher."""
     kind, precision = str(settings["distributed_type"]).upper(), settings.get("mixed_precision") or "no"
-    if kind in ("MEGATRON_LM", "XLA"):
+    if kind not in ("NO", "FALSE", "FSDP", "DEEPSPEED") and not kind.startswith("MULTI_"):  # YAML reads NO as false.
         raise refusal(source, "distributed_type", kind, "Write MULTI_GPU, FSDP or DEEPSPEED.")
     if precision not in ("no", "bf16", "fp16"):
         raise refusal(source, "mixed_precision", precision, "Write bf16, fp16 or 'no'.")
@@ -80,8 +83,7 @@ def _deepspeed_section(settings: dict[str, Any], source: str) -> Translation:
         return deepspeed.translate(text.read_file(path), f"The DeepSpeed config {path}")
     zero = {name: {"device": given.get(f"{name}_device")} for name in ("offload_optimizer", "offload_param")}
     config: dict[str, Any] = {"zero_optimization": {"stage": given.get("zero_stage", 2), **zero}}
-    for name in "gradient_accumulation_steps", "gradient_clipping":
-        config[name] = text.parse(str(given.get(name, "auto")), f"{source}, in {name},")
+    config |= {name: given.get(name, "auto") for name in ("gradient_accumulation_steps", "gradient_clipping")}
     return deepspeed.translate(config, source)
 
 
