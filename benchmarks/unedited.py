@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -26,6 +27,11 @@ _TRL = (
     "--per_device_train_batch_size 2 --gradient_accumulation_steps 2 --learning_rate 1e-3 --adam_epsilon 1e-5 "
     "--report_to none --save_steps 2"
 )
+_CLIP = (
+    "--model local-dir:{inputs}/clip --train-data {inputs}/clip/pairs.tsv --dataset-type csv --logs {out} --name job "
+    "--device sim --dist-backend nccl --precision fp32 --workers 0 --batch-size 2 --epochs 1 --warmup 1 --eps 1e-4 "
+    "--grad-clip-norm 1 --gather-with-grad"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Case:
     weights: str | None = "model.safetensors"
     only_under_run: str = ""  # More arguments of the script, which could not run here without `sharded run`.
     variables: dict[str, str] = field(default_factory=dict)
+    is_simulated: bool = False  # For a script that cannot run DDP on CPUs, and so takes the tests' simulated device.
 
 
 def _accelerate(name: str) -> Case:
@@ -51,6 +58,7 @@ CASES = {
     "trl-dpo": Case(f"-m trl.scripts.dpo {_TRL} --dataset_name {{inputs}}/pairs"),
     "trl-kto": Case(f"-m trl.scripts.kto {_TRL} --dataset_name {{inputs}}/pairs"),
     "trl-reward": Case(f"-m trl.scripts.reward {_TRL} --dataset_name {{inputs}}/pairs"),
+    "open-clip": Case(f"-m open_clip_train.main {_CLIP}", "job/checkpoints/epoch_1.pt", is_simulated=True),
     "accelerate-script": _accelerate("test_script"),
     "accelerate-sync": _accelerate("test_sync"),
     "accelerate-ops": _accelerate("test_ops"),
@@ -83,11 +91,31 @@ def write_inputs(folder: Path) -> None:
     (folder / "zero3.json").write_text(json.dumps(zero))
 
 
+def write_clip(folder: Path) -> None:
+    """The config of a tiny CLIP, and images with captions."""
+    from PIL import Image
+
+    folder.mkdir()
+    tower = {"layers": 2, "width": 32}
+    towers = {
+        "vision_cfg": tower | {"image_size": 16, "patch_size": 8, "head_width": 16},
+        "text_cfg": tower | {"heads": 2},
+    }
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": {"embed_dim": 16, **towers}}))
+    for number in range(16):
+        Image.new("RGB", (16, 16), (16 * number, 255 - 9 * number, number**2)).save(folder / f"{number}.png")
+    rows = [f"{folder}/{number}.png\tcolour number {number}" for number in range(16)]
+    (folder / "pairs.tsv").write_text("\n".join(["filepath\ttitle", *rows]))
+
+
 def launch(case: Case, inputs: Path, out: Path, ranks: int, under_run: bool) -> subprocess.CompletedProcess[str]:
     words = f"-m sharded run {case.command} {case.only_under_run}" if under_run else case.command
+    words = f"-m tests.simulator {words}" if case.is_simulated else words
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     arguments = [word.format(inputs=inputs, out=out) for word in words.split()]
+    arguments.insert(arguments[0] == "-m", "--")  # Or torchrun takes a script's `--logs` for short for one of its own.
     variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CI": "1", "HF_DATASETS_CACHE": str(inputs / "cache")}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTS.parents[1]), os.environ.get("PYTHONPATH")]))
     out.mkdir(parents=True)
     return subprocess.run(
         [*launcher, f"--nproc-per-node={ranks}", *arguments],
@@ -102,7 +130,10 @@ def launch(case: Case, inputs: Path, out: Path, ranks: int, under_run: bool) -> 
 
 def difference(first: Path, second: Path) -> float:
     def read(path: Path) -> dict[str, torch.Tensor]:
-        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, weights_only=False)["model"]
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        saved = torch.load(path, lambda storage, place: storage, weights_only=False)
+        return saved["model"] if "model" in saved else saved["state_dict"]
 
     ours, theirs = read(first), read(second)
     if ours.keys() != theirs.keys():
@@ -136,11 +167,14 @@ def main() -> int:
         parser.error(f"There is no case {min(unknown)}.")
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        if any("{inputs}" in CASES[name].command for name in options.cases or CASES):
+        names = options.cases or [name for name in CASES if name != "open-clip" or find_spec("open_clip_train")]
+        if any(name.startswith("trl") for name in names):
             write_inputs(Path(folder))
-        for name in options.cases or CASES:
+        if "open-clip" in names:
+            write_clip(Path(folder, "clip"))
+        for name in names:
             found = compare(name, Path(folder), options.ranks)
-            failed |= found["status"] != found["status under run"] or (found["difference"] or 0) > TOLERANCE
+            failed |= bool(found["status"] or found["status under run"]) or (found["difference"] or 0) > TOLERANCE
             print(f"{name:22}", ", ".join(f"{key} {value:.3g}" for key, value in found.items() if value is not None))
             sys.stdout.flush()
     return int(failed)

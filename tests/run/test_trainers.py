@@ -246,3 +246,21 @@ def test_fabric_is_sharded_and_saves_its_own_file(ranks, tmp_path):
         return module.state_dict(), torch.load(tmp_path / "state.ckpt"), fabric.barrier()
 
     ranks.run(assert_same_under_run, script, tolerance=1e-5)
+
+
+def test_under_fabrics_fsdp_an_empty_model_is_initialized_as_it_is_set_up(ranks):
+    def program():
+        from lightning.fabric import Fabric, strategies
+
+        with under_run():
+            strategy = strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}, sharding_strategy="HYBRID_SHARD")
+            fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2)
+            fabric.launch()
+            with fabric.init_module(empty_init=True):
+                module = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+            assert module[0].weight.is_meta
+            fabric.setup(module)
+            assert "0" in [unit.name for unit in sharded.summary(module).units]
+            assert torch.equal(sharded.full(module[1].weight), torch.ones(4))
+
+    ranks.run(program)

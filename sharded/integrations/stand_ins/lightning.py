@@ -6,9 +6,13 @@ their own, so they get their "ddp", which then meets the stand-in for `Distribut
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from sharded.errors import ShardedError
@@ -44,15 +48,35 @@ def choose_strategy(connector: Any) -> None:
     if translation is not None:
         session.take(translation)
     if not package.startswith("lightning."):
-        connector._strategy_flag = connector._strategy_flag if translation is None else "ddp"
+        if translation is not None:
+            connector._strategy_flag = _initializing_later(strategies.DDPStrategy, on_meta=False)()
         return
     if (timeout := getattr(strategy, "_timeout", None)) is not None:
         implied["timeout"] = 0.9 * timeout.total_seconds()
     options, ours = session.options_for_trainer(implied), importlib.import_module("sharded.integrations.lightning")
     kind = ours.ShardedFabricStrategy if package == "lightning.fabric" else ours.ShardedStrategy
+    if type(strategy) is strategies.FSDPStrategy:
+        kind = _initializing_later(kind, on_meta=True)
     connector._strategy_flag = kind(process_group_backend=getattr(strategy, "process_group_backend", None), **options)
     connector._strategy_flag._timeout = timeout or connector._strategy_flag._timeout
     session.announce(f"Lightning's {strategy if isinstance(strategy, str) else type(strategy).__name__}", options)
+
+
+@functools.cache
+def _initializing_later(base: type, on_meta: bool) -> Any:
+    """Under FSDP, `init_module(empty_init=True)` builds on the meta device, and setting up runs the initializers.
+
+    DDP's strategy would leave the memory as it finds it. Without `on_meta`, the initializers run at once.
+    """
+    name = "module_init_context" if hasattr(base, "module_init_context") else "tensor_init_context"  # Fabric, Trainer.
+
+    @contextlib.contextmanager
+    def init_context(self: Any, empty_init: bool | None = None) -> Iterator[None]:
+        with getattr(base, name)(self, False):
+            with torch.device("meta") if empty_init and on_meta else contextlib.nullcontext():
+                yield
+
+    return type(base.__name__, (base,), {name: init_context})
 
 
 def _of_ddp(strategy: Any) -> dict[str, Any]:
