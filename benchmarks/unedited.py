@@ -21,6 +21,7 @@ import torch
 from safetensors.torch import load_file
 
 TOLERANCE = 1e-5
+PATIENCE_SECONDS = 240
 SCRIPTS = Path(__file__).parent / "scripts"
 _TRL = (
     "--model_name_or_path {inputs}/model --output_dir {out} --use_cpu --bf16 false --dtype float32 --max_steps 4 "
@@ -117,15 +118,16 @@ def launch(case: Case, inputs: Path, out: Path, ranks: int, under_run: bool) -> 
     variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CI": "1", "HF_DATASETS_CACHE": str(inputs / "cache")}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTS.parents[1]), os.environ.get("PYTHONPATH")]))
     out.mkdir(parents=True)
-    return subprocess.run(
-        [*launcher, f"--nproc-per-node={ranks}", *arguments],
-        env=os.environ | variables | case.variables,
-        cwd=out,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
+    command, variables = [*launcher, f"--nproc-per-node={ranks}", *arguments], os.environ | variables | case.variables
+    with (
+        (out / "log").open("w") as log,
+        subprocess.Popen(command, env=variables, cwd=out, stdout=log, stderr=log) as job,
+    ):
+        try:
+            job.wait(PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            job.terminate()  # torchrun then ends its ranks.
+    return subprocess.CompletedProcess(command, job.returncode, (out / "log").read_text(errors="replace"))
 
 
 def difference(first: Path, second: Path) -> float:
@@ -149,7 +151,7 @@ def compare(name: str, folder: Path, ranks: int = 2) -> dict[str, float | None]:
         if done.returncode:
             print(done.stdout[-6000:], file=sys.stderr)
     share = re.search(r"a rank's state .*\(([\d.]+)%\)", runs[1].stdout)
-    has_weights = case.weights is not None and not any(done.returncode for done in runs)
+    has_weights = case.weights is not None and all((out / case.weights).exists() for out in outs)
     return {
         "status": runs[0].returncode,
         "status under run": runs[1].returncode,
@@ -161,19 +163,22 @@ def compare(name: str, folder: Path, ranks: int = 2) -> dict[str, float | None]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("--out", type=Path, help="a new folder in which to keep the logs and the checkpoints")
     parser.add_argument("--ranks", type=int, default=2)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"There is no case {min(unknown)}.")
     failed = False
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.out.absolute() if options.out else Path(scratch)
+        folder.mkdir(exist_ok=True)
         names = options.cases or [name for name in CASES if name != "open-clip" or find_spec("open_clip_train")]
         if any(name.startswith("trl") for name in names):
-            write_inputs(Path(folder))
+            write_inputs(folder)
         if "open-clip" in names:
-            write_clip(Path(folder, "clip"))
+            write_clip(folder / "clip")
         for name in names:
-            found = compare(name, Path(folder), options.ranks)
+            found = compare(name, folder, options.ranks)
             failed |= bool(found["status"] or found["status under run"]) or (found["difference"] or 0) > TOLERANCE
             print(f"{name:22}", ", ".join(f"{key} {value:.3g}" for key, value in found.items() if value is not None))
             sys.stdout.flush()
