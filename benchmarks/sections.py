@@ -62,6 +62,29 @@ EXCHANGED = (
     "A step of Mixtral 8x7B's shape on fake tensors, at W = 8 with 4,096 tokens a rank, with the types above and even "
     "routing. `sharded-experts` has `experts=True`."
 )
+WAITING = """\
+**This is a model, and no timing.** A cell gives the share of a step in which the compute stream runs no kernel, and
+the modelled step. The job is eight nodes of eight H100s, with float32 shards, bfloat16 compute, and each block
+recomputed.
+
+- `sharded` has default options. `cache-weights` has a `node_cache` that holds the weights: 1.9 GiB for 8B and 16.4
+  GiB for 70B, as much as FSDP2's copy in each node. `cache-all` also holds the sums of gradients, in 5.6 and 49.3
+  GiB.
+- FSDP2's best is the least waiting of four settings that keep the state sharded over all ranks; `--all` shows each.
+  `fsdp2-node` has bfloat16 sums, `reshard_after_forward=8`, and units for the embedding and the head.
+  `fsdp2-node-tuned` also keeps two gathers and two reduces in flight, with a process group for the reduces.
+- Each library runs on fake tensors with 4 and with 7 blocks, and its kernels, streams, waits and collectives are
+  recorded. The times are extended in a straight line to 32 or 80 blocks. The optimizer is left out.
+- A kernel takes its time at NVIDIA's peak figures, 989 TFLOPS or 3.35 TB/s. A collective takes its bytes' time on
+  NVLink, at 450 GB/s, or on the GPU's link to other nodes. Collectives that run at once share those links.
+- The host's time, latency, the bound on an all-to-all's channels, and collectives that slow kernels down are not
+  modelled.
+
+At 400 Gbit/s both libraries hide nearly all traffic. `sharded` waits a little longer, since the two stages of its
+last reduce follow each other, but it copies less, so its step is slightly shorter. At 25 Gbit/s and one micro-batch,
+the link is busy for over 90% of every system's step, so only fewer bytes help. `sharded` has those when it
+accumulates with a `node_cache`: `cache-all` then waits for a quarter as many seconds as FSDP2's best. Without a
+cache it is slower than that setting."""
 EXPERTS = (
     "`sharded-experts` has `experts=True`. `transformers-ep` is transformers' own expert parallelism, with FSDP2 for "
     "the other weights. All use the model's grouped kernels. The router is untrained, and does not route evenly."
@@ -80,6 +103,7 @@ SECTIONS = {
     "nodes": Section("Two nodes on a slow link", "nodes", 3, NODES),
     "peaks": Section("Peak memory", "peaks", 0, PEAKS),
     "exchanged": Section("Bytes with experts", "experts", 0, EXCHANGED),
+    "waiting": Section("Waiting, on a modelled clock", "waiting", 0, WAITING),
     "gpt": Section(
         "A training step",
         "step gpt --steps 5 --together 4 --systems floor sharded-3 fsdp2 "
@@ -135,6 +159,7 @@ SECTIONS = {
 INTRODUCTION = """# Performance
 
 `python -m benchmarks.page` writes this page. The first three sections are exact counts of what a GPU user pays for.
+The section on waiting is a model.
 **The others are times on CPU ranks**: on gloo, on one host unless a section says otherwise, with one thread each and
 default options. A GPU overlaps communication with compute, which a single core cannot, so expect other ratios there.
 
