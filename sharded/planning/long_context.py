@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from sharded.planning.timeline import Timeline
+from sharded.runtime.host_memory import HostMemory, block_sizes
 from sharded.runtime.long_context import chunking, chunks, offloading
-from sharded.runtime.long_context.host_memory import HostMemory, block_sizes
 
 _SIMULATED_CHUNKS = 3
 
