@@ -39,6 +39,19 @@ def test_a_split_decoder_trains_as_the_plain_one_with_padding_and_packing(ranks,
     ranks.assert_same_as_plain(loop, **SAME | options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "options"), [(4, {"shard_size": 2}), (2, {"experts": True, "chunk_tokens": 8})])
+def test_four_ranks_split_fewer_key_heads_or_form_two_groups(ranks, size, options):
+    def loop(context):
+        model = context.wrap(decoder("Mixtral", heads=(6, 2), **MIXTURE))
+        for batch in batches(size):
+            context.record(loss := model(**batch).loss)
+            context.backward(loss)
+        require_split(context, model)
+
+    ranks.assert_same_as_plain(loop, **SAME | options | {"worlds": (4,), "context_parallel": size, "recompute": True})
+
+
 def test_outputs_are_whole_for_a_loss_of_ones_own_and_for_other_heads(ranks):
     def loop(context):
         model, ids = context.wrap(module := decoder()), tokens(2)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sharded
 from examples.long_context import LanguageModel
+from sharded.runtime.long_context.split import Split
 from tests.experts.test_own_parallelism import issued
 
 
@@ -219,6 +221,19 @@ def test_what_would_be_wrong_in_silence_is_refused_on_every_rank(ranks):
                 sharded.ShardedModule(Network(), context_parallel=wrong)
 
     ranks.run(run)
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_inside_an_exchange_ends_the_job_at_once(ranks):
+    def run():
+        model = sharded.ShardedModule(Network(), context_parallel=2)
+        model(*batch(2))
+        if dist.get_rank() == 0:
+            Split.send_heads = mock.Mock(side_effect=torch.OutOfMemoryError("no room"))
+        model(*batch(2))
+
+    first, second = map(str, ranks.on("gloo").run_throwaway(run))
+    assert "OutOfMemoryError" in first and "rank 0 raised OutOfMemoryError" in second
 
 
 def test_ranks_of_a_group_that_differ_get_an_error_and_can_go_on(ranks):

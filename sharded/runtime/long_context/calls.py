@@ -119,7 +119,7 @@ def _digest(tensor: Tensor) -> str:
     with torch.no_grad():
         if tensor.is_floating_point() and tensor.dim() > 2:  # One number a token, since all of it may be gigabytes.
             tensor = tensor.flatten(2).sum(2, dtype=torch.float32)
-        return xxhash.xxh3_64_hexdigest(as_bytes(tensor.detach().cpu()).numpy())
+        return xxhash.xxh3_64_hexdigest(as_bytes(tensor.detach().cpu()).numpy().data)
 
 
 def _different_batches(group: Group, own: Any, calls: dict[Any, int]) -> DesyncError:

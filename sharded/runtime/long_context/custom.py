@@ -30,7 +30,7 @@ class CustomForward(SplitForward):
         if not torch.is_grad_enabled():
             with running.forward(None):
                 return self.__wrapped__(*args, **kwargs)
-        inputs, batch = (args, kwargs), {}
+        inputs, batch = (args, kwargs), dict[str, Tensor]()
         trees.map_leaves(inputs, Tensor, lambda tensor, path: batch.setdefault(f"argument {path[2:]}", tensor))
         length = next((tensor.shape[1] for tensor in batch.values() if tensor.dim() > 1), None)
         if length is None:

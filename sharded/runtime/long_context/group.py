@@ -11,14 +11,16 @@ Note [A group's exchanges]
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from sharded.comm import Stages, Transport
 from sharded.errors import DesyncError, ShardedError
+from sharded.isolation import Isolated
 from sharded.layout import as_bytes
 from sharded.runtime.model import Model
 from sharded.schedule import GROUP_EXCHANGE, Entry, name_ranks, ranks_in
@@ -55,8 +57,22 @@ class Group:
                 return {}
             return coordinator.meet_at(Entry(GROUP_EXCHANGE, model.id, 0, 0, 0), subject, self.bits)
 
-    def require_together(self, what: str, form: Hashable) -> None:
-        """Before an exchange in the middle of a split call. `form` is whatever the ranks must agree on."""
+    @contextlib.contextmanager
+    def exchanging(self, what: str, form: Hashable) -> Iterator[None]:
+        """Around an exchange in the middle of a split call. `form` is whatever the ranks must agree on.
+
+        Any error inside ends the job, since the others would wait on the device for this rank.
+        """
+        self._require_together(what, form)
+        try:
+            with Isolated():
+                yield
+        except BaseException as error:
+            if not (coordinator := self.model.coordinator).world.alone:
+                coordinator.abort(f"rank {coordinator.rank} raised {error!r:.900} in {what}. Restart the job.")
+            raise
+
+    def _require_together(self, what: str, form: Hashable) -> None:
         subject = what, repr(form)
         if missing := self.bits & ~self.meet(subject).get(subject, 0) & ~(1 << self.members[self.rank]):
             raise DesyncError(

@@ -82,8 +82,8 @@ def uninstall(module: nn.Module) -> None:
     if (own := forward_of(module)) is None:
         return
     if (outer := vars(module)["forward"]) is not own:
-        if getattr(outer, "replaced", None) is own:
-            outer.replaced = own.replaced
+        if getattr(outer, "replaced", None) is own:  # That of `recompute` lies over it, and stays.
+            vars(outer)["replaced"] = own.replaced
     elif own.replaced is None:
         del vars(module)["forward"]
     else:

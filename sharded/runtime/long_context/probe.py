@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -163,7 +164,9 @@ class Probe:
         floor = _NOISE[width] * math.sqrt(max(norm for _, norm in squares))
         shares = [math.sqrt(gap) / (math.sqrt(norm) + floor) if gap else 0.0 for gap, norm in squares]
         share, name = max(zip(shares, self._params, strict=True))
-        return f"the gradient of {name} differs by {100 * share:.3g}%" if share > _TOLERANCES[width][1] else None
+        # In 16 bits a deep mixture may magnify rounding in all gradients. A layer that starts at zero stands out.
+        tolerance = max(_TOLERANCES[width][1], 4 * statistics.median(shares) if width == 2 else 0)
+        return f"the gradient of {name} differs by {100 * share:.3g}%" if share > tolerance else None
 
 
 def _total(outputs: list[Tensor]) -> Tensor:

@@ -25,7 +25,6 @@ from torch import Tensor
 
 from sharded import torch_internals, trees
 from sharded.errors import ShardedError
-from sharded.isolation import Isolated
 from sharded.runtime.long_context.group import Group
 
 
@@ -145,8 +144,7 @@ class _Move(torch.autograd.Function):
 def _move(
     split: Split, name: str, to_heads: bool, heads: Any, counts: list[int], tensors: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    split.group.require_together(name, (to_heads, counts, _form(split, tensors)))
-    with Isolated():
+    with split.group.exchanging(name, (to_heads, counts, _form(split, tensors))):
         if to_heads:
             return tuple(map(split.send_heads, tensors, heads))
         return tuple(map(split.send_tokens, tensors, heads, counts))
@@ -156,8 +154,7 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split: Split, name: str, tensor: Tensor) -> Tensor:
         ctx.split, ctx.name, ctx.shape = split, name, tensor.shape
-        split.group.require_together(name, (split.number, tensor.shape[0], tensor.shape[2:], tensor.dtype))
-        with Isolated():
+        with split.group.exchanging(name, (split.number, tensor.shape[0], tensor.shape[2:], tensor.dtype)):
             return split.gather(tensor).detach()  # Not a view to autograd, so the user may edit it in place.
 
     @staticmethod
