@@ -48,7 +48,7 @@ ROUNDING = (
 )
 NODES = (
     "Two network namespaces with two CPU ranks each, and a limit on the rate between them. The systems are those of "
-    "[the counts](#bytes-across-nodes). These ranks use gloo, whose reduce-scatter sends twice what NCCL's does, and on "
+    "[the counts](#bytes-across-nodes). These ranks use gloo, whose reduce-scatter sends more than NCCL's, and on "
     "which `sharded` sends each rank's rows to each rank of the other node. So both send more than they would on GPUs."
 )
 PEAKS = (
