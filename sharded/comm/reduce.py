@@ -46,29 +46,28 @@ class Reduce:
     def __init__(self, transport: Transport, items: Sequence[ReduceItem], widens: bool = False) -> None:
         """With `widens`, gradients travel in their own type, even if that of their sum is wider."""
         self._transport, self._widens = transport, widens
-        by_kind: dict[tuple[type[Group], Types], dict[int, Cut]] = {}
-        for at, item in enumerate(items):
-            key = self._kind_of(item), Types(item.dtype, item.summed, item.stored, item.across or item.summed)
-            by_kind.setdefault(key, {})[at] = item.cut
-        self._groups = [self._new_group(kind, cuts, types) for (kind, types), cuts in by_kind.items()]
+        self._groups = self._new_groups(items)
         order = [at for group in self._groups for at in group.positions]
         # For each item, where its rows are among those of all groups.
         self._in_order = sorted(range(len(order)), key=lambda place: order[place])
 
-    def _kind_of(self, item: ReduceItem) -> type[Group]:
-        cut = item.cut
-        if not cut.shape:
-            return Scalars
-        needs_cast = item.dtype is not item.summed and not self._widens
-        is_large = cut.piece * item.dtype.itemsize >= self._transport.own_bucket_bytes
-        if self._transport.size > 1 and is_large and cut.even and not needs_cast:
-            return OwnBuckets
-        return SharedBucket
-
-    def _new_group(self, kind: type[Group], cuts: dict[int, Cut], types: Types) -> Group:
-        if kind is SharedBucket:
-            return SharedBucket(self._transport, cuts, types, self._widens)
-        return kind(self._transport, cuts, types)
+    def _new_groups(self, items: Sequence[ReduceItem]) -> list[Group]:
+        transport = self._transport
+        scalars, large, small = dict[int, ReduceItem](), dict[int, ReduceItem](), dict[int, ReduceItem]()
+        for at, item in enumerate(items):
+            needs_cast = item.dtype is not item.summed and not self._widens
+            is_large = item.cut.piece * item.dtype.itemsize >= transport.own_bucket_bytes
+            if not item.cut.shape:
+                scalars[at] = item
+            elif transport.size > 1 and is_large and item.cut.even and not needs_cast:
+                large[at] = item
+            else:
+                small[at] = item
+        return [
+            *(SharedBucket(transport, cuts, types, self._widens) for types, cuts in by_types(small).items()),
+            *(OwnBuckets(transport, cuts, types) for types, cuts in by_types(large).items()),
+            *(Scalars(transport, cuts, types) for types, cuts in by_types(scalars).items()),
+        ]
 
     def average(self, wholes: list[Tensor | None]) -> Stages[list[Tensor]]:
         """The totals, in the type of the sum. None stands for zeros.
@@ -175,6 +174,14 @@ class SharedBucket(Group):
         packed = [fillers[at] for at in self._packing]
         torch_internals.chunk_cat(packed, 0, self._transport.size, out=shared)
         return shared
+
+
+def by_types(items: dict[int, ReduceItem]) -> dict[Types, dict[int, Cut]]:
+    """The cuts of the items, by their position, for each combination of types."""
+    found: dict[Types, dict[int, Cut]] = {}
+    for at, item in items.items():
+        found.setdefault(Types(item.dtype, item.summed, item.stored, item.across or item.summed), {})[at] = item.cut
+    return found
 
 
 def flat(terms: list[Tensor]) -> list[Tensor]:

@@ -15,14 +15,13 @@ Note [A reduce across nodes]
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sharded.comm.reduce import Group, Reduce, ReduceItem, Scalars, SharedBucket, Started, Types, flat
+from sharded.comm.reduce import Group, Reduce, ReduceItem, Scalars, SharedBucket, Started, Types, by_types, flat
 from sharded.comm.transfer import Stages
 from sharded.comm.transports import Transport
 from sharded.layout import Bucket, Cut
@@ -34,24 +33,24 @@ class StagedReduce(Reduce):
     def __init__(self, holders: Transport, hops: Sequence[Transport], items: Sequence[ReduceItem]) -> None:
         self._hops = hops
         super().__init__(holders, items)
+        self._by_place = [group for group in self._groups if isinstance(group, _ByPlace)]
+        self._scalars = self._groups[len(self._by_place) :]
 
-    def _kind_of(self, item: ReduceItem) -> type[Group]:
-        return _ByPlace if item.cut.shape else Scalars
-
-    def _new_group(self, kind: type[Group], cuts: dict[int, Cut], types: Types) -> Group:
-        if kind is _ByPlace:
-            return _ByPlace(self._transport, cuts, types, self._hops)
-        return super()._new_group(kind, cuts, types)
+    def _new_groups(self, items: Sequence[ReduceItem]) -> list[Group]:
+        tensors = by_types({at: item for at, item in enumerate(items) if item.cut.shape})
+        scalars = by_types({at: item for at, item in enumerate(items) if not item.cut.shape})
+        groups: list[Group] = [_ByPlace(self._transport, cuts, types, self._hops) for types, cuts in tensors.items()]
+        return groups + [Scalars(self._transport, cuts, types) for types, cuts in scalars.items()]
 
     def average(self, wholes: list[Tensor | None]) -> Stages[list[Tensor]]:
         return (yield from self.across_nodes((yield from self.within_node(wholes, exact=False))))
 
     def within_node(self, wholes: list[Tensor | None], exact: bool = True) -> Stages[list[Tensor]]:
         """The node's sums. Unless they are to be `exact`, they may be rounded for the next stage already."""
-        started = [
-            group.start(wholes, exact) if isinstance(group, _ByPlace) else group.start(wholes) for group in self._groups
-        ]
-        wholes.clear()
+        buckets = [group.pack(wholes) for group in self._by_place]
+        scalars = [group.start(wholes) for group in self._scalars]
+        wholes.clear()  # They are freed before the buffers of the first stage are allocated.
+        started = [group.send(buckets.pop(0), exact) for group in self._by_place] + scalars
         return (yield from _results(started))
 
     def node_sums(self, sums: list[Tensor]) -> list[Tensor]:
@@ -64,14 +63,10 @@ class StagedReduce(Reduce):
 
     def across_nodes(self, sums: list[Tensor]) -> Stages[list[Tensor]]:
         """The totals. The list of sums is emptied, so that each is freed after its stage."""
+        sums, scalars = [sums.pop(0) for _ in self._by_place], sums
         for hop in [hop for hop in self._hops[1:] if hop.size > 1]:
-            started = [
-                group.go_on(hop, total) if isinstance(group, _ByPlace) else _finished(total)
-                for group, total in zip(self._groups, sums, strict=True)
-            ]
-            sums.clear()
-            sums = yield from _results(started)
-        return sums
+            sums = yield from _results([group.go_on(hop, sums.pop(0)) for group in self._by_place])
+        return sums + scalars
 
 
 def _results(started: list[Started]) -> Stages[list[Tensor]]:
@@ -110,14 +105,19 @@ class _ByPlace(Group):
         self._across = types.across if self._near.size > 1 else types.summed
         self._within = types.dtype if self._node.widens or self._node.size == 1 else types.summed
 
-    def start(self, wholes: list[Any], exact: bool = True) -> Started:
-        if not math.prod(self._shape):
-            return _finished(self._like.new_empty(0, dtype=self._summed))
+    def pack(self, wholes: list[Any]) -> Tensor:
+        bucket = self._like.new_empty(self._shape, dtype=self._within)
         terms = flat(self._even.terms(wholes)) if self._even.positions else []
         if self._padded.piece:
             terms.append(self._padded.pack(wholes))
-        views = list(map(Tensor.as_strided, terms, self._view_shapes, self._view_strides))
-        bucket = torch.cat(views, 3, out=self._like.new_empty(self._shape, dtype=self._within)).view(-1)
+        if terms:
+            torch.cat(list(map(Tensor.as_strided, terms, self._view_shapes, self._view_strides)), 3, out=bucket)
+        return bucket.view(-1)
+
+    def send(self, bucket: Tensor, exact: bool) -> Started:
+        """The first stage."""
+        if not bucket.numel():
+            return _finished(bucket.to(self._summed))
         if self._node.size == 1:
             return _finished(bucket.to(self._summed) if exact else bucket)
         return self._reduce(self._node, bucket, may_round=not exact and self._across is self._within)

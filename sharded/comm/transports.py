@@ -137,10 +137,11 @@ class Collectives(Transport):
     def gather(self, buckets: list[Tensor]) -> list[Wait]:
         # As bytes, since backends support few of the types that a weight may have.
         wholes = [bucket.view(torch.uint8) for bucket in buckets]
-        sizes = [whole.nbytes // self.size for whole in wholes]
+        pieces = []
         for whole in wholes:
+            size = whole.nbytes // self.size
+            pieces.append(whole[self.rank * size : (self.rank + 1) * size])
             self.ring_bytes += whole.nbytes
-        pieces = [whole[self.rank * size : (self.rank + 1) * size] for whole, size in zip(wholes, sizes, strict=True)]
         return self._waits(self._issue(self._gather, wholes, pieces))
 
     def reduce(

@@ -194,7 +194,7 @@ class Backward:
 
     # The three ways by which a gradient arrives
 
-    def receive(self, node: Any, grads: Sequence[Tensor | None]) -> None:
+    def receive(self, node: Any, grads: list[Tensor | None]) -> None:
         """At a gather's node."""
         gathered, unit = node.gathered, node.gathered.unit
         if unit.model != gathered.model.id:
@@ -210,8 +210,8 @@ class Backward:
                 wholes.recent[unit] = whole
             with torch_internals.without_torch_function():
                 wanted = self.wanted([unit.params[at] for at in gathered.positions], node)
-            arrived = zip(gathered.positions, grads, wanted, strict=True)
-            wanted_grads = {at: grad for at, grad, is_wanted in arrived if is_wanted}
+            wanted_grads = {at: grads[place] for place, at in enumerate(gathered.positions) if wanted[place]}
+            grads.clear()
             self.hand_in(gathered.model, unit, wanted_grads, is_expected)
 
     def receive_direct(self, model: ModelState, index: int, grad: Tensor) -> Tensor:
@@ -278,14 +278,7 @@ class Backward:
                 f"create_graph=True cannot give a differentiable gradient for {unit.params[min(grads)].spec.name}: a "
                 "reduce is not part of the graph. Ask only for the gradients of inputs, as a gradient penalty does."
             )
-        for at, grad in grads.items():
-            spec = unit.params[at].spec
-            if type(grad) in _SHARDS:  # A custom function has computed it from a shard, such as a copy of the weight.
-                grads[at] = grad = grad.full_tensor()  # type: ignore[union-attr]
-            if grad is not None and grad.is_sparse:
-                _require_dense(spec.name, grad)
-            if grad is not None and spec.part is not None and grad.shape != spec.cut.shape:
-                grads[at] = spec.part.take(grad)  # It was used whole, outside the model.
+        _make_plain(unit, grads)
         if model.nonfinite.is_on:
             model.nonfinite.check({unit.params[at].spec.name: grad for at, grad in grads.items()})
         with self._coordinator.home.entered(grads.values()):
@@ -334,6 +327,18 @@ def _accumulates(leaf: Any) -> bool:
         return torch_internals.will_execute(leaf)
     except RuntimeError:
         return False
+
+
+def _make_plain(unit: Unit, grads: dict[int, Tensor | None]) -> None:
+    """Make each gradient a dense tensor of the shape that is reduced."""
+    for at, grad in grads.items():
+        spec = unit.params[at].spec
+        if type(grad) in _SHARDS:  # A custom function has computed it from a shard, such as a copy of the weight.
+            grads[at] = grad = grad.full_tensor()  # type: ignore[union-attr]
+        if grad is not None and grad.is_sparse:
+            _require_dense(spec.name, grad)
+        if grad is not None and spec.part is not None and grad.shape != spec.cut.shape:
+            grads[at] = spec.part.take(grad)  # It was used whole, outside the model.
 
 
 def _require_dense(name: str, grad: Tensor) -> None:

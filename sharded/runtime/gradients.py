@@ -158,6 +158,13 @@ class Gradients:
         """A backward must be open. The dict is emptied as soon as its reduce starts."""
         reduced = self._reduced
         assert reduced is not None
+        self._add_earlier_sums(reduced, unit, grads)
+        entry = unit.reduce_entry(grads)
+        self._waiting[self._coordinator.schedule.key_for(entry)] = grads
+        self._coordinator.need(entry)
+
+    def _add_earlier_sums(self, reduced: _Reduced, unit: Unit, grads: dict[int, Tensor | None]) -> None:
+        """Also note which parameters this rank has a gradient for."""
         for at, whole in grads.items():
             index = unit.members[at]
             has_earlier = index in self._summed or (index in self._deferred and self._completes)
@@ -175,9 +182,6 @@ class Gradients:
                 reduced.got |= 1 << index
         if self._summed and not reduced.capturing:
             self._summed -= {unit.members[at] for at in grads}
-        entry = unit.reduce_entry(grads)
-        self._waiting[self._coordinator.schedule.key_for(entry)] = grads
-        self._coordinator.need(entry)
 
     def note_direct(self, index: int) -> None:
         if self._reduced is not None:

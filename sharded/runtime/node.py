@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from sharded.runtime.state import ModelState
 from sharded.runtime.unit import Unit, requires_grad
 from sharded.runtime.wholes import ForwardRecord
 
-Receive = Callable[[Any, Sequence[Tensor | None]], None]  # Is given a node and its gradients.
+Receive = Callable[[Any, list[Tensor | None]], None]  # Is given a node and its gradients, whose list it may empty.
 OUTDATED_GRAPH = "The model has been given new parameters since this forward. Run the forward again."
 
 
@@ -38,6 +38,9 @@ class Gathered:
 
 
 class GatherNode(torch.autograd.Function):
+    # Where torch has this, the gradients come in one list, and autograd keeps none. Each is then freed once packed.
+    boxed_grads_call = hasattr(torch.autograd.Function, "boxed_grads_call")
+
     @staticmethod
     def forward(ctx: Any, gathered: Gathered, wholes: list[Tensor], *params: Tensor) -> tuple[Tensor, ...]:
         ctx.gathered = gathered
@@ -46,9 +49,9 @@ class GatherNode(torch.autograd.Function):
 
     @staticmethod
     @torch_internals.never_compiled
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        ctx.gathered.receive(ctx, grads)
-        return (None,) * (len(grads) + 2)
+    def backward(ctx: Any, *grads: Any) -> tuple[None, ...]:
+        ctx.gathered.receive(ctx, grads[0] if GatherNode.boxed_grads_call else list(grads))
+        return (None,) * (len(ctx.gathered.positions) + 2)
 
 
 # `GatherNode.apply`, without its search of each argument for tensors that have escaped from `torch.func`.
