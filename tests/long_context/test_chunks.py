@@ -288,3 +288,36 @@ def test_a_bad_size_is_refused(size):
 def test_a_model_with_nothing_to_chunk_is_refused():
     with pytest.raises(ValueError, match="get_output_embeddings"):
         sharded.ShardedModule(nn.Conv1d(2, 2, 2), chunk_tokens=4)
+
+
+def test_one_rank_may_have_no_chunks_and_inference_has_them_too(ranks):
+    def loop(context):
+        train(context, model := context.wrap(Decoder()))
+        tokens = context.randint(CLASSES, 3, 9)
+        with torch.inference_mode():
+            return model(tokens)
+
+    same_as_plain(ranks, loop, chunk_tokens=14)
+
+
+def test_chunks_keep_the_autocast_of_their_forward(ranks):
+    def run():
+        plain, tokens = Decoder(), torch.randint(CLASSES, (2, 9))
+        model, found = sharded.ShardedModule(copy.deepcopy(plain), chunk_tokens=4), []
+        for one in model, plain:
+            with torch.autocast(tokens.device.type, torch.bfloat16):
+                logits = one(tokens)
+            (loss := next_token_loss(logits.float(), tokens)).backward()
+            found.append([loss, logits.detach(), sharded.full(one.blocks[0].layer[0].weight.grad)])
+        torch.testing.assert_close(*found, rtol=0.02, atol=1e-3)
+
+    ranks.run(run)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_compiled_whole_goes_with_chunks(ranks):
+    def loop(context):
+        model = context.wrap(Decoder(depth=1))
+        train(context, model if context.plain else torch.compile(model, backend="aot_eager"))
+
+    same_as_plain(ranks, loop, offload_activations=True)
