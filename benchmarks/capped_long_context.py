@@ -107,7 +107,7 @@ def main() -> None:
         raise SystemExit("Only Linux enforces this cap.")
     # With a low threshold, the C library gives a freed tensor's memory back at once, so that the cap counts live ones.
     os.environ.update(MALLOC_MMAP_THRESHOLD_="16384", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    multiprocessing.set_forkserver_preload(["benchmarks.capped_long_context"])
+    multiprocessing.set_forkserver_preload(["sharded", "torch.distributed.fsdp", LlamaForCausalLM.__module__])
 
     theirs = longest(functools.partial(train, "fsdp2", room=room), room // (16 * SIZES["vocab_size"]), 0.05)
     if not theirs[0]:

@@ -199,6 +199,15 @@ def test_a_layer_that_chunks_would_change_takes_all_tokens_at_once(ranks):
     same_as_plain(ranks, loop)
 
 
+def test_a_layer_with_a_layer_inside_it_is_chunked_as_one(ranks):
+    def loop(context):
+        with warnings_of_chunks() as warned:
+            train(context, context.wrap(Decoder(lambda: nn.Sequential(feed_forward(), nn.Linear(WIDTH, WIDTH)))))
+        assert not warned
+
+    same_as_plain(ranks, loop)
+
+
 def test_dropout_and_hooks_that_come_later_are_seen(ranks):
     def loop(context):
         model = context.wrap(Decoder(lambda: feed_forward(nn.Dropout(0.0))))

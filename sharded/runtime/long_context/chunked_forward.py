@@ -74,7 +74,7 @@ class ChunkedForward:
             return logits.defer(logits.HeadCall(moment, forward, args[0], size, is_linear), args[0], answer)
 
     def _takes_in_chunks(self, args: tuple[Any, ...], size: int) -> bool:
-        if self._mixes or len(args) != (3 if self.role is Role.EXPERTS else 1):
+        if self._mixes or tokenwise.is_probing() or len(args) != (3 if self.role is Role.EXPERTS else 1):
             return False
         if torch_internals.in_func_transform() or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return False

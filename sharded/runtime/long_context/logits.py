@@ -152,7 +152,7 @@ class DeferredLogits(Deferred):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise ShardedError(
             f"chunk_tokens= has deferred these logits, and {func} was given them in a way that has no gradient. "
-            "Pass logits.as_subclass(torch.Tensor), which computes them."
+            "Pass logits.clone(), which computes them."
         )
 
 

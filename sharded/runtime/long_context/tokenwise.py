@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import itertools
 import random
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _CONSTANTS = bool, int, float, str
 # Relative to the whole output. That of float32 leaves room for TF32.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 5e-3}
 _TOLERANCE_OF_OTHER_TYPES = 5e-2
+_thread = threading.local()
 
 
 class Obstacle(enum.Enum):
@@ -66,12 +68,18 @@ def has_hooks(modules: Sequence[nn.Module]) -> bool:
     return any(not str(getattr(hook, "__module__", "")).startswith("sharded.") for hook in hooks)
 
 
+def is_probing() -> bool:
+    """If so, the layers inside the probed one are to take their tokens as they come."""
+    return getattr(_thread, "is_probing", False)
+
+
 def probe(forward: Callable[..., Any], modules: Sequence[nn.Module], like: Tensor) -> Output | Obstacle:
     """`modules` are the layer and those in it, whose state the caller puts back. `like` is the input of a real call."""
     sizes = {size for param in modules[0].parameters() for size in param.shape} | {like.shape[-1]}
     count = next((prime for prime in _PRIMES if all(size % prime for size in sizes if size)), _PRIMES[-1])
     kind, generators = like.device.type, [(one, rng.state_of(one)) for one in (random, np.random)]
     autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+    _thread.is_probing = True
     try:
         with Isolated(), autocast, torch.no_grad():
             output = _watch(forward, like, count)
@@ -90,6 +98,7 @@ def probe(forward: Callable[..., Any], modules: Sequence[nn.Module], like: Tenso
     except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):  # It needs a certain number of tokens.
         return Obstacle.MIXES
     finally:
+        _thread.is_probing = False
         for pair in generators:
             rng.set_state(*pair)
 
