@@ -63,7 +63,7 @@ def _slice_of_group(stock: Any, size: int, batch: Any, rows: slice, process_inde
 def one_of_each_group(gathered: Any, size: int) -> Any:
     """Of tensors that have been gathered from all ranks."""
 
-    def thinned(tensor: Tensor) -> Tensor:
+    def thinned(tensor: Tensor) -> Any:
         ranks = PartialState().num_processes
         return tensor.unflatten(0, (ranks, len(tensor) // ranks))[::size].flatten(0, 1)
 

@@ -58,7 +58,7 @@ class Group:
             return coordinator.meet_at(Entry(GROUP_EXCHANGE, model.id, 0, 0, 0), subject, self.bits)
 
     @contextlib.contextmanager
-    def exchanging(self, what: str, form: Hashable) -> Iterator[None]:
+    def exchanging(self, what: str, form: object) -> Iterator[None]:
         """Around an exchange in the middle of a split call. `form` is whatever the ranks must agree on.
 
         Any error inside ends the job, since the others would wait on the device for this rank.
@@ -72,7 +72,7 @@ class Group:
                 coordinator.abort(f"rank {coordinator.rank} raised {error!r:.900} in {what}. Restart the job.")
             raise
 
-    def _require_together(self, what: str, form: Hashable) -> None:
+    def _require_together(self, what: str, form: object) -> None:
         subject = what, repr(form)
         if missing := self.bits & ~self.meet(subject).get(subject, 0) & ~(1 << self.members[self.rank]):
             raise DesyncError(

@@ -81,10 +81,11 @@ def uninstall(module: nn.Module) -> None:
     """One that another library has wrapped stays, and passes every call on."""
     if (own := forward_of(module)) is None:
         return
-    if (outer := vars(module)["forward"]) is not own:
+    outer, before = vars(module)["forward"], own.replaced
+    if outer is not own:
         if getattr(outer, "replaced", None) is own:  # That of `recompute` lies over it, and stays.
-            vars(outer)["replaced"] = own.replaced
-    elif own.replaced is None:
+            vars(outer)["replaced"] = before
+    elif before is None:
         del vars(module)["forward"]
     else:
-        vars(module)["forward"] = own.replaced
+        vars(module)["forward"] = before

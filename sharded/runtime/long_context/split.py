@@ -128,7 +128,7 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, split: Split, name: str, to_heads: bool, heads: Any, counts: Any, *tensors: Tensor) -> Any:
-        ctx.move = split, f"the backward of {name}", not to_heads, heads, counts
+        ctx.move = functools.partial(_move, split, f"the backward of {name}", not to_heads, heads, counts)
         moved = _move(split, name, to_heads, heads, counts, tensors)
         are_needed = ctx.needs_input_grad[5:]
         ctx.mark_non_differentiable(*(one for one, is_needed in zip(moved, are_needed, strict=True) if not is_needed))
@@ -138,7 +138,7 @@ class _Move(torch.autograd.Function):
     @torch_internals.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> Any:
         _refuse_second_derivatives()
-        return (None,) * 5 + _move(*ctx.move, grads)  # type: ignore[call-arg]
+        return *(None,) * 5, *ctx.move(grads)
 
 
 def _move(
