@@ -80,7 +80,7 @@ class Repeats:
     def add(self, model: ModelState, unit: Unit, grads: dict[int, Tensor | None], is_expected: bool) -> None:
         """A backward must be open, and the home stream current.
 
-        Even the last call's gradients only join the sum. Autograd still holds them, so its cast would be one too many.
+        Even the last call's gradients only join the sum, so that they are freed before the sum is cast.
         """
         if unit not in self.sums:
             if self._last_finished is not None and _SIZE(unit) > _small_bytes(model):
