@@ -41,11 +41,12 @@ class Case:
     weights: str | None = "model.safetensors"
     only_under_run: str = ""  # More arguments of the script, which could not run here without `sharded run`.
     variables: dict[str, str] = field(default_factory=dict)
+    refusal: str | None = None  # The words of the error with which it is known to end under `sharded run`.
     is_simulated: bool = False  # For a script that cannot run DDP on CPUs, and so takes the tests' simulated device.
 
 
-def _accelerate(name: str) -> Case:
-    return Case(f"-m accelerate.test_utils.scripts.{name}", None, variables={"ACCELERATE_USE_CPU": "true"})
+def _accelerate(name: str, refusal: str | None = None) -> Case:
+    return Case(f"-m accelerate.test_utils.scripts.{name}", None, "", {"ACCELERATE_USE_CPU": "true"}, refusal)
 
 
 _SFT = f"-m trl.scripts.sft {_TRL} --dataset_name {{inputs}}/texts"
@@ -61,7 +62,7 @@ CASES = {
     "trl-reward": Case(f"-m trl.scripts.reward {_TRL} --dataset_name {{inputs}}/pairs"),
     "open-clip": Case(f"-m open_clip_train.main {_CLIP}", "job/checkpoints/epoch_1.pt", is_simulated=True),
     "accelerate-script": _accelerate("test_script"),
-    "accelerate-sync": _accelerate("test_sync"),
+    "accelerate-sync": _accelerate("test_sync", "still unreduced"),
     "accelerate-ops": _accelerate("test_ops"),
     "accelerate-data-loop": _accelerate("test_distributed_data_loop"),
 }
@@ -147,7 +148,8 @@ def compare(name: str, folder: Path, ranks: int = 2) -> dict[str, float | None]:
     """`folder` holds the inputs."""
     case, outs = CASES[name], [folder / name / side for side in ("plain", "run")]
     runs = [launch(case, folder, out, ranks, under_run) for out, under_run in zip(outs, (False, True), strict=True)]
-    for done in runs:
+    is_refused = case.refusal is not None and case.refusal in runs[1].stdout
+    for done in runs[: 2 - is_refused]:
         if done.returncode:
             print(done.stdout[-6000:], file=sys.stderr)
     share = re.search(r"a rank's state .*\(([\d.]+)%\)", runs[1].stdout)
@@ -155,6 +157,7 @@ def compare(name: str, folder: Path, ranks: int = 2) -> dict[str, float | None]:
     return {
         "status": runs[0].returncode,
         "status under run": runs[1].returncode,
+        "refused as expected": is_refused or None,
         "difference": difference(*(out / str(case.weights) for out in outs)) if has_weights else None,
         "state, %": share and float(share[1]),
     }
@@ -179,7 +182,8 @@ def main() -> int:
             write_clip(folder / "clip")
         for name in names:
             found = compare(name, folder, options.ranks)
-            failed |= bool(found["status"] or found["status under run"]) or (found["difference"] or 0) > TOLERANCE
+            failed |= bool(found["status"] or (found["status under run"] and not found["refused as expected"]))
+            failed |= (found["difference"] or 0) > TOLERANCE
             print(f"{name:22}", ", ".join(f"{key} {value:.3g}" for key, value in found.items() if value is not None))
             sys.stdout.flush()
     return int(failed)

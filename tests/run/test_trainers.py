@@ -83,6 +83,22 @@ def test_an_accelerator_accumulates_and_clips_as_deepspeeds_config_says(ranks):
     ranks.run(program)
 
 
+def test_an_accelerator_that_never_prepares_a_model_is_an_error_at_the_end(ranks):
+    def program():
+        from accelerate import Accelerator
+
+        from tests.integrations.hf import forgetting_accelerate
+
+        with under_run() as session, forgetting_accelerate():
+            accelerator = Accelerator(cpu=True)
+            torch.optim.SGD(network().parameters()).step()
+            assert session.finish() == 1
+            accelerator.prepare(network())
+            assert session.finish() == 0
+
+    ranks.run(program)
+
+
 def trained(folder, resume=None, optimizers=lambda model: (None, None), **changes):
     import transformers as hf
 

@@ -39,6 +39,7 @@ class StandIn(ShardedAccelerator):
     def __init__(self, *args: Any, sharding: Sharding = None, **kwargs: Any) -> None:
         session, given = current(), inspect.signature(Accelerator.__init__).bind(self, *args, **kwargs).arguments
         del given["self"]
+        session.has_accelerator = True
         session.take_environment()
         if (plugin := given.pop("fsdp_plugin", None)) is not None:
             session.take(_of_fsdp_plugin(plugin))

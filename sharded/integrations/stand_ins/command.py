@@ -53,8 +53,7 @@ def main(words: Sequence[str]) -> int:
         return _BAD_USAGE
     installing.install(session)  # It is never undone: the script's threads and exit handlers may outlast this call.
     command.script.run()
-    session.finish()
-    return 0
+    return session.finish()
 
 
 def start_session(command: Command) -> Session:

@@ -42,6 +42,7 @@ class Session:
         self._said: set[str] = set()
         self._first_class: type | None = None
         self.has_replaced = self._has_checked = self._has_stepped_shards = False
+        self.has_accelerator = False
         self._reporter, self._last_step = Reporter(), 0
         self.patches = contextlib.ExitStack()  # All that is in force for this run.
 
@@ -108,9 +109,12 @@ class Session:
             print(f"sharded run: {line}", file=sys.stderr, flush=True)
         self._said.add(line)
 
-    def finish(self) -> None:
-        if not self.has_replaced and not self._has_checked:
-            self.say(f"nothing was sharded: in this process the script never used {_STAND_INS}.")
+    def finish(self) -> int:
+        """The exit status of a script that has run to its end. It is 1 if that has trained with nothing sharded."""
+        if self.has_replaced or self._has_stepped_shards:
+            return 0
+        self.say(f"nothing was sharded: in this process no model came to {_STAND_INS}.")
+        return int(self._has_checked)
 
     # Hooks on the steps of all optimizers
 
@@ -130,6 +134,9 @@ class Session:
 
     def _require_something_sharded(self, optimizer: Optimizer) -> None:
         if self.has_replaced:
+            return
+        if self.has_accelerator and not _shards(optimizer):  # It may train a small model of its own first.
+            self.say("an optimizer has stepped, but the Accelerator has prepared no model, so nothing is sharded yet.")
             return
         if not _shards(optimizer):
             raise ShardedError(
