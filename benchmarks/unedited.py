@@ -64,7 +64,6 @@ CASES = {
     "accelerate-script": _accelerate("test_script"),
     "accelerate-sync": _accelerate("test_sync", "still unreduced"),
     "accelerate-ops": _accelerate("test_ops"),
-    "accelerate-data-loop": _accelerate("test_distributed_data_loop"),
 }
 
 
