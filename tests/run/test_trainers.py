@@ -157,6 +157,7 @@ def test_a_trainers_checkpoints_go_both_ways_and_fsdp_is_translated(ranks, tmp_p
     ranks.run(program)
 
 
+@pytest.mark.slow
 def test_a_trainer_takes_deepspeeds_optimizer_and_schedule_without_deepspeed(ranks, tmp_path):
     automatic = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
     warmup = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
@@ -231,7 +232,7 @@ def fitted(package, folder, strategy, epochs, resume=None, is_manual=False):
     return module.state_dict(), path
 
 
-@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("package", ["lightning.pytorch", pytest.param("pytorch_lightning", marks=pytest.mark.slow)])
 def test_lightnings_strategies_are_sharded_and_its_files_go_both_ways(ranks, tmp_path, package):
     def program():
         from tests.integrations.launched import as_under_torchrun

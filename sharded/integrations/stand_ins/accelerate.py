@@ -89,7 +89,7 @@ class StandIn(ShardedAccelerator):
         if not isinstance(model, ddp.DistributedDataParallel):
             return super().no_sync(model)
         if not self._is_accumulating:
-            return model.no_sync()
+            return model.no_sync()  # type: ignore[no-any-return]
         model.reducer.stop_waiting()
         return super().no_sync(model.module)
 

@@ -17,7 +17,7 @@ from sharded.errors import ShardedError
 from sharded.integrations.stand_ins import flags, installing
 from sharded.integrations.stand_ins.script import Script
 from sharded.integrations.stand_ins.session import Session
-from sharded.integrations.stand_ins.settings import files
+from sharded.integrations.stand_ins.settings import Translation, files
 from sharded.module import foreign
 
 SUMMARY = "run a script that was written for DDP, FSDP or DeepSpeed, sharded and unedited"
@@ -58,7 +58,7 @@ def main(words: Sequence[str]) -> int:
 
 def start_session(command: Command) -> Session:
     options: dict[str, Any] = {}
-    translations = []
+    translations: list[Translation] = []
     for path in command.configs:
         own, translation = files.read(path)
         options |= own

@@ -70,8 +70,9 @@ class DistributedDataParallel(Stock):
     """A sharded model with DDP's arguments, attributes and names."""
 
     reducer: Any
+    process_group: Any
 
-    @functools.wraps(Stock.__init__)
+    @functools.wraps(Stock.__init__)  # type: ignore[misc]
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(Stock.__init__).bind(self, module, *args, **kwargs).arguments
         first = next(module.parameters(), None)
@@ -84,7 +85,8 @@ class DistributedDataParallel(Stock):
         own = {name: value for name, value in given.items() if name not in ("self", "module", *_FOR_THE_REAL_MODEL)}
         if (mesh := given.get("device_mesh")) is not None:
             own["process_group"] = mesh.get_group()
-        super().__init__(nn.ParameterList([torch.zeros(1, device=device)]), **own | {"init_sync": False})
+        own["init_sync"] = False
+        super().__init__(nn.ParameterList([torch.zeros(1, device=device)]), **own)
         self._modules["module"] = module  # Not as an attribute: a hook refuses DDP around a model that is sharded.
 
         implied: dict[str, Any] = {"device": device}

@@ -83,7 +83,8 @@ class FullyShardedDataParallel(sharded.ShardedModule):
         bound.apply_defaults()
         given = bound.arguments
         module, group = given["module"], given["process_group"] or dist.group.WORLD
-        implied = _place(module, group) | {"stage": 3 if given["reshard_after_forward"] else 2, "sync_buffers": False}
+        implied = _place(module, group)
+        implied.update(stage=3 if given["reshard_after_forward"] else 2, sync_buffers=False)
         if given["compute_device"] is not None:
             implied["device"] = given["compute_device"]
         elif implied.get("device") == torch.device(

@@ -33,7 +33,7 @@ class Join(Stock):
     def __init__(
         self, joinables: Sequence[Any], enable: bool = True, throw_on_early_termination: bool = False, **kwargs: Any
     ) -> None:
-        self._models = [one for one in joinables if isinstance(one, DistributedDataParallel)]
+        self._models: list[Any] = [one for one in joinables if isinstance(one, DistributedDataParallel)]
         others = [one for one in joinables if not isinstance(one, (DistributedDataParallel, Optimizer))]
         if others or not self._models:
             raise ShardedError(

@@ -45,7 +45,7 @@ def _mapping(value: Any, name: str) -> dict[str, Any]:
 
 
 @functools.cache
-def stand_in_for(cls: type) -> type:
+def stand_in_for(cls: Any) -> type:
     from sharded.integrations.transformers import shard_trainer  # Not for a script that only makes the arguments.
 
     if issubclass(cls, StandIn):
@@ -122,7 +122,7 @@ class StandIn(_Base):
         if self.lr_scheduler is None:
             auto = _automatic(self.args, num_training_steps)
             kind, settings = training.settings_of(self._deepspeed, "scheduler", auto, self._source)
-            self.lr_scheduler = training.make_scheduler(kind, settings, optimizer or self.optimizer)
+            self.lr_scheduler = training.make_scheduler(kind, settings, optimizer or self._optimizer)
             self._created_lr_scheduler = True
         return self.lr_scheduler
 

@@ -19,7 +19,8 @@ class _Unpartitioned(Optimizer):
     """It becomes the optimizer that it is asked to wrap, so that scalers, schedulers and hooks reach that one."""
 
     def _become(self, optimizer: Optimizer, group: Any, replaced: str) -> None:
-        self.__class__ = _combined(type(self), type(optimizer))
+        kinds: Any = type(self), type(optimizer)
+        self.__class__ = _combined(*kinds)
         vars(self).update(vars(optimizer))
         self.process_group = self.group = group or dist.group.WORLD
         self.rank, self.world_size = dist.get_rank(self.group), dist.get_world_size(self.group)

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from sharded.integrations.stand_ins.settings.translation import refusal, section
 
 _WARMUP = ("warmup_num_steps", "warmup_type")
-_KNOWN = {
+_KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizer": dict.fromkeys(("adam", "adamw"), ("lr", "betas", "eps", "weight_decay", "adam_w_mode", "torch_adam")),
     "scheduler": {
         "warmuplr": (*_WARMUP, "warmup_min_lr", "warmup_max_lr"),
