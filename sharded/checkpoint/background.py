@@ -18,7 +18,13 @@ logger = logging.getLogger("sharded")
 
 
 class SaveFuture(concurrent.futures.Future[Path | str]):
-    """A save in progress. `result()` returns the checkpoint's path once it is complete, or raises why it is not."""
+    """A save in progress. `result()` returns the checkpoint's path once it is complete, or raises why it is not.
+
+    Example:
+        future = sharded.save("run/step-200", model, optimizer, background=True)
+        model(batch).loss.backward()  # Training goes on.
+        path = future.result()
+    """
 
     noticed = False
 

@@ -36,7 +36,12 @@ from sharded.tensor import Shard, writing
 
 @dataclass(frozen=True)
 class Loaded:
-    """What a checkpoint holds besides the model and the optimizer. It is the same on every rank."""
+    """What a checkpoint holds besides the model and the optimizer. It is the same on every rank.
+
+    Example:
+        loaded = sharded.load("run/step-100", model, strict=False)
+        print(loaded.extra["step"], loaded.missing, loaded.unexpected)
+    """
 
     extra: Any
     """Rank zero's `extra`. For a file made elsewhere, a dict of its other top-level entries, or None."""
@@ -66,6 +71,9 @@ def load(
 
     Names, shapes and checksums are checked first: a `LoadError`, raised on all ranks, leaves everything unchanged.
     With an optimizer, and at the world size that saved, each rank's random number generators are restored too.
+
+    Example:
+        step = sharded.load("run/step-100", model, optimizer).extra["step"]
 
     Args:
         path: Our folder, a Hugging Face or `torch.distributed.checkpoint` folder, or a safetensors or torch file.

@@ -54,6 +54,9 @@ def save(
 
     A crash leaves the old checkpoint or the new one. An error on any rank raises `SaveError` on all.
 
+    Example:
+        sharded.save(f"run/step-{step}", model, optimizer, extra={"step": step}, keep=3)
+
     Args:
         path: The folder, or its URL. It may be new, empty, or an earlier checkpoint.
         model: A wrapped or plain model, or a dict of them.
@@ -115,6 +118,10 @@ def latest(folder: str | os.PathLike[str]) -> Path | str | None:
 
     A background save that is still running is waited for. A damaged checkpoint is skipped with a warning, but if there
     is no other, `LoadError` is raised. For a URL, the result is a string.
+
+    Example:
+        if path := sharded.latest("run"):
+            sharded.load(path, model, optimizer)
     """
     refuse_in_a_handler("sharded.latest", LoadError)
     coordinator, place = default_coordinator(), location(folder)

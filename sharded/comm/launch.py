@@ -35,7 +35,12 @@ _LAUNCHERS = {
 
 @dataclass(frozen=True)
 class Job:
-    """This process's place in the job."""
+    """This process's place in the job.
+
+    Example:
+        job = sharded.init()
+        print(job.rank, job.world_size, job.device)
+    """
 
     rank: int
     world_size: int
@@ -54,6 +59,10 @@ def init(device: torch.device | str | int | None = None) -> Job:
 
     Works under torchrun, Slurm's `srun` and `mpirun`. Under plain `python` it makes a world of one. Without `device`,
     a rank keeps the accelerator that it has selected, or else takes that of its place on the host.
+
+    Example:
+        job = sharded.init()
+        mine = batch.chunk(job.world_size)[job.rank].to(job.device)
     """
     asked = None if device is None else torch.device(device)
     if dist.is_initialized():

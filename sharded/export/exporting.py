@@ -52,6 +52,9 @@ def export(
 
     Training is not affected. On a failure `SaveError` is raised, and nothing appears at `path`.
 
+    Example:
+        sharded.export("out/model", model, dtype=torch.bfloat16)
+
     Args:
         path: A folder for "safetensors" or for a list of formats. Otherwise the file.
         model: A wrapped or plain model.

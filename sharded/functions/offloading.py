@@ -18,6 +18,10 @@ def offloaded(model: nn.Module, optimizer: Optimizer | None = None) -> Iterator[
     """Keep the model's weights, gradients and buffers, and the optimizer's state, in host memory during the context.
 
     Nothing is sent. The model cannot be called meanwhile, but `iter_full` can read it.
+
+    Example:
+        with sharded.offloaded(model, optimizer):
+            samples = engine.generate(prompts)  # Another model has the device to itself.
     """
     state = state_of(model, "offloaded")
     if optimizer is not None and not isinstance(optimizer, Optimizer):

@@ -20,6 +20,12 @@ class UnitSummary:
 
 @dataclass(frozen=True)
 class Summary:
+    """What `sharded.summary` returns: each unit's parameters and bytes. It prints as a table.
+
+    Example:
+        largest = max(sharded.summary(model).units, key=lambda unit: unit.whole_bytes)
+    """
+
     units: tuple[UnitSummary, ...]
     ignored_bytes: int
     rank: int
@@ -51,7 +57,11 @@ class Summary:
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since the model was wrapped. Gathers and reduces include those that this rank only served."""
+    """Counts since the model was wrapped. Gathers and reduces include those that only other ranks needed.
+
+    Example:
+        print(sharded.stats(model).gathers_by_unit)
+    """
 
     gathers: int
     reduces: int
@@ -73,7 +83,11 @@ class Stats:
 
 
 def summary(model: nn.Module) -> Summary:
-    """The model's units, with their bytes in all and on this rank. It prints as a table."""
+    """The model's units, with their bytes in all and on this rank. It prints as a table.
+
+    Example:
+        print(sharded.summary(model))
+    """
     state = state_of(model, "summary")
     units = tuple(
         UnitSummary(
@@ -90,7 +104,13 @@ def summary(model: nn.Module) -> Summary:
 
 
 def stats(model: nn.Module) -> Stats:
-    """Bytes moved, waits and plan misses."""
+    """This rank's counts of gathers, reduces, bytes and waits since the model was wrapped.
+
+    Example:
+        before = sharded.stats(model).bytes_gathered
+        model(batch).loss.backward()
+        print(sharded.stats(model).bytes_gathered - before)
+    """
     state = state_of(model, "stats")
     counts, now, then = state.counts, state.totals(), state.counts.baseline
     return Stats(

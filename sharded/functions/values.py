@@ -21,8 +21,11 @@ _OPS = {"sum": "SUM", "mean": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN", "
 def all_reduce(model: nn.Module, value: V, op: str = "sum") -> Any:
     """Combine a number or a tensor over the model's ranks: by "sum", "mean", "max", "min", "any" or "all".
 
-    Unlike `torch.distributed.all_reduce`, this serves ranks that are still running the model while it waits for them.
+    Unlike `torch.distributed.all_reduce`, this goes on sending weights to ranks that are still running the model.
     It returns a new value of the same kind, outside autograd.
+
+    Example:
+        mean_loss = sharded.all_reduce(model, model(batch).loss, "mean")
     """
     state = state_of(model, "all_reduce")
     if op not in _OPS:

@@ -21,6 +21,9 @@ def full(tensor: Tensor) -> Tensor:
     """The whole value of a shard, as a plain tensor; any other tensor as it is.
 
     For a parameter this is differentiable. One rank may call it alone, also for a gradient or optimizer state.
+
+    Example:
+        weight = sharded.full(next(model.parameters()))
     """
     if isinstance(tensor, (ActsAsWhole, MisplacedShard)) or hasattr(tensor, "full_tensor"):
         return tensor.full_tensor()  # type: ignore[no-any-return]
@@ -39,6 +42,10 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """Keep the weights of a wrapped model, or of a part of one, whole: calls in this context gather nothing.
 
     Parameters are still shards, and an edit to one is seen by the next call.
+
+    Example:
+        with sharded.gathered(model), torch.no_grad():
+            losses = [model(batch).loss for batch in batches]
     """
     params = [p for p in plain_module(module, "gathered").parameters() if isinstance(p, ShardedParameter)]
     units: dict[Any, dict[int, Any]] = {}
@@ -61,6 +68,10 @@ def iter_full(
     """Each name of the model's `state_dict` with its whole tensor, on the device, gathered one at a time.
 
     The tensors are yours to keep. `dtype` casts the floating-point ones. `only` is a selector or "trainable".
+
+    Example:
+        for name, weight in sharded.iter_full(model, only="trainable"):
+            print(name, weight.std())
     """
     entries = _entries(model, dtype, only, "iter_full")
 
@@ -79,7 +90,13 @@ def iter_full(
 def full_state_dict(
     model: nn.Module, *, dtype: torch.dtype | None = None, only: Selector | None = None
 ) -> dict[str, Any]:
-    """The plain model's `state_dict` on rank zero, in host memory, and an empty dict on the other ranks."""
+    """The plain model's `state_dict` on rank zero, in host memory, and an empty dict on the other ranks.
+
+    Example:
+        state = sharded.full_state_dict(model, dtype=torch.bfloat16)
+        if job.rank == 0:
+            torch.save(state, "weights.pt")
+    """
     entries = _entries(model, dtype, only, "full_state_dict")
 
     def collect() -> dict[str, Any]:

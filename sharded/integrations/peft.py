@@ -27,6 +27,10 @@ def export(path: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fals
     """Write the adapter for `PeftModel.from_pretrained`. Every rank calls this, and training is not affected.
 
     With `merge`, write the base model with the adapter added in. `options` are then those of `sharded.export`.
+
+    Example:
+        export("out/adapter", model)
+        export("out/merged", model, merge=True, dtype=torch.bfloat16)
     """
     module = _peft_model(model, "export")
     if merge:
@@ -38,7 +42,12 @@ def export(path: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fals
 
 
 def load_adapter(path: str | os.PathLike[str], model: nn.Module) -> None:
-    """Load an adapter's folder into the active adapter of a wrapped model. Every rank calls this, and reads it."""
+    """Load an adapter's folder into the active adapter of a wrapped model. Every rank calls this, and reads it.
+
+    Example:
+        model = from_pretrained(name, adapter=LoraConfig(r=8, task_type="CAUSAL_LM"))
+        load_adapter("out/adapter", model)
+    """
     module = _peft_model(model, "load_adapter")
     _load(path, module, _active_adapter(module))
 

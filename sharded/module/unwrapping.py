@@ -17,7 +17,11 @@ from sharded.tensor import ShardedParameter, extensions, packed, restore_paramet
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The plain module again, whole on every rank and with no hook left. Every rank must call this."""
+    """The plain module again, whole on every rank and with no hook left. Every rank must call this.
+
+    Example:
+        module = sharded.unwrap(model)
+    """
     module = plain_module(model, "unwrap")
     make_plain(state_of(model, "unwrap"))
     for inner in getattr(model, "_recomputed", ()):

@@ -40,6 +40,12 @@ class ShardedModule(nn.Module):
     A selector is a list of classes, modules or name globs, or a predicate `(name, thing) -> bool`. Options may be
     given as they come out of YAML or JSON: a type or a class by its name, and a mesh by the sizes of its dimensions.
 
+    Example:
+        model = sharded.ShardedModule(module, param_dtype=torch.bfloat16, recompute=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(batch).loss.backward()
+        optimizer.step()
+
     Args:
         stage: 3 releases weights after each use. 2 keeps them whole from forward to backward.
         units: A selector of the modules whose weights are gathered together. None chooses them.
@@ -65,7 +71,7 @@ class ShardedModule(nn.Module):
         chunk_tokens: The head with its loss, and feed-forward layers, take so many tokens at a time.
         offload_activations: Keep what a forward saves in host memory until the backward needs it.
         sync_buffers: Give all ranks rank zero's buffers before each training forward, as DDP does.
-        static: A promise that all ranks run alike, which saves the meetings once the plans have settled.
+        static: A promise that all ranks run the same layers in every step, so that they need not check that.
         timeout: Seconds that a rank waits for the others before it raises `DesyncError`.
     """
 
@@ -101,6 +107,7 @@ class ShardedModule(nn.Module):
         timeout: float = DEFAULT_TIMEOUT,
         **unknown: NoReturn,
     ) -> None:
+        """Shard `module` in place. Every rank must call this, with the same model and options."""
         foreign.refuse_unknown(unknown, option_names(), "ShardedModule")
         param_dtype, reduce_dtype = text.as_param_dtype(param_dtype), text.as_dtype(reduce_dtype)
         process_group, mesh = meshes.from_text(process_group, mesh, device)
@@ -149,6 +156,7 @@ class ShardedModule(nn.Module):
         vars(self).update({name: vars(module)[name] for name in _SHARED}, module=module, _recomputed=recomputed)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module. Each unit's weights are gathered as it comes to run."""
         with _unwind_on_interrupt(_state(self)):
             return self.module(*args, **kwargs)
 
@@ -158,15 +166,28 @@ class ShardedModule(nn.Module):
 
         With `replicas_only`, no rank holds whole gradients. Only the sum over replicas waits, and that across nodes
         as far as `node_cache` has room.
+
+        Example:
+            with model.no_sync():
+                model(batches[0]).loss.backward()
+            model(batches[1]).loss.backward()
+            optimizer.step()
         """
         with _state(self).syncing.turned_off(replicas_only):
             yield
 
     @contextlib.contextmanager
     def join(self, timeout: float | None = None) -> Iterator[None]:
-        """A rank that leaves this context early serves the others' forwards and backwards until all have left.
+        """Ranks may run different numbers of forwards and backwards in this context.
 
+        A rank that has finished waits at its end, and takes part in the gathers and reduces that the others need.
         `timeout` replaces the model's own while it waits.
+
+        Example:
+            with model.join():
+                for batch in batches[: job.rank + 1]:  # Each rank has another number of batches.
+                    model(batch).loss.backward()
+            optimizer.step()
         """
         state = _state(self)
         if timeout is not None:
@@ -200,17 +221,21 @@ class ShardedModule(nn.Module):
     # The rest makes the wrapper transparent.
 
     def train(self, mode: bool = True) -> ShardedModule:
+        """Put the module in training or evaluation mode."""
         self.module.train(mode)
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModule:
+        """Call `fn` with each submodule. If it edits weights, every rank must call this."""
         self.module.apply(fn)
         return self
 
     def register_buffer(self, *args: Any, **kwargs: Any) -> None:
+        """Register the buffer on the wrapped module."""
         self.module.register_buffer(*args, **kwargs)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """The module and its submodules, under their own names."""
         return self.module.named_modules(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ShardedModule:

@@ -26,6 +26,9 @@ def elementwise(cls: type) -> Any:
 
     The optimizer sees plain tensors, so its kernels may be compiled or custom. Nothing is gathered, and its state is
     sharded. One that needs whole tensors raises `ValueError`. To find that out, it is tried on small tensors.
+
+    Example:
+        optimizer = sharded.optim.elementwise(bitsandbytes.optim.AdamW8bit)(model.parameters(), lr=1e-3)
     """
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise TypeError(

@@ -19,6 +19,10 @@ class Muon(torch.optim.Muon):
     """`torch.optim.Muon`, with its arguments, state and result, but each matrix is orthogonalized on only one rank.
 
     A matrix that is not sharded, or that tensor parallelism has split, is orthogonalized on every rank.
+
+    Example:
+        matrices = [weight for weight in model.parameters() if weight.ndim == 2]
+        optimizer = sharded.optim.Muon(matrices, lr=0.02)
     """
 
     @torch.no_grad()

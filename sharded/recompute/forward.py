@@ -26,6 +26,10 @@ _OPTIONS = (*_SWITCHES, "context_fn", "determinism_check", "use_reentrant")
 def recompute(module: ModuleT, **options: Any) -> ModuleT:
     """Make `module` drop its activations in forward and compute them again in backward. Works in place.
 
+    Example:
+        for block in module.blocks:
+            sharded.recompute(block)
+
     Args:
         module: any module with a `forward`, in a plain model or a wrapped one. Its class and names do not change.
         **options: `preserve_rng_state`, `context_fn`, `determinism_check`, `early_stop` and `debug`, as in

@@ -34,6 +34,10 @@ class Report(Mapping[str, Any]):
     """It prints as a table, and `dict(report)` has the same values as its attributes.
 
     Times are seconds in one step, averaged over the steps and the ranks. What cannot be known is None, or empty.
+
+    Example:
+        report = sharded.report(model, optimizer)
+        print(report.step_seconds, report.slowest_rank, report.scalars())
     """
 
     steps: int

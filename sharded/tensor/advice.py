@@ -23,7 +23,11 @@ _TORCHAO_COMPILED = *_TORCHAO_EIGHT_BIT, "Adam4bit", "AdamW4bit", "AdamFp8", "Ad
 
 
 class OptimizerWarning(UserWarning):
-    """An optimizer gives the plain result, but loses some of what sharding saves."""
+    """An optimizer gives the plain result, but loses some of what sharding saves.
+
+    Example:
+        warnings.filterwarnings("ignore", category=sharded.optim.OptimizerWarning)
+    """
 
 
 @dataclass

@@ -32,7 +32,13 @@ def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = No
 
 
 class Shard(ShardBase):
-    """This rank's rows of a tensor, with the shape of the whole tensor and the same results from every operator."""
+    """This rank's rows of a tensor, with the shape of the whole tensor and the same results from every operator.
+
+    Example:
+        weight = next(model.parameters())
+        assert isinstance(weight, sharded.Shard)
+        print(weight.shape, weight.to_local().shape, weight.norm())
+    """
 
     def __new__(cls: type[S], local: Tensor, spec: Spec, alias_state: AliasState | None = None) -> S:
         # The arguments are positional, since keywords take a third longer and this runs for every gradient.

@@ -31,6 +31,10 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     """A drop-in for `accelerate.Accelerator`. `prepare` shards each model, where the stock one would add DDP.
 
     `sharding` holds the options of `ShardedModule`, and `writers`, `readers` and `background` for `save_state`.
+
+    Example:
+        accelerator = ShardedAccelerator(sharding={"param_dtype": torch.bfloat16})
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     """
 
     _gathers_groups = False  # Whether `gather` is being called for metrics.

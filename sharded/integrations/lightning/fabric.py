@@ -27,7 +27,12 @@ class _NoSyncControl(_BackwardSyncControl):
 
 
 class ShardedFabricStrategy(shared.ServeBeforeCollectives, shared.SamplingByGroups, DDPStrategy):
-    """What a `ShardedStrategy` turns into when `Fabric` takes it. Subclass this one to change it."""
+    """What a `ShardedStrategy` turns into when `Fabric` takes it. Subclass this one to change it.
+
+    Example:
+        fabric = lightning.Fabric(strategy=ShardedFabricStrategy(stage=2), devices=8)
+        fabric.launch()
+    """
 
     def __init__(self, **options: Any) -> None:
         lightning_options, self._options, self._checkpoints, logs = shared.split_options(options)

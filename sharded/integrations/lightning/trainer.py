@@ -30,6 +30,10 @@ class ShardedStrategy(shared.ServeBeforeCollectives, shared.SamplingByGroups, DD
 
     `options` are those of `ShardedModule`; `writers`, `readers` and `background` for checkpoints; and Lightning's
     `accelerator`, `parallel_devices`, `cluster_environment` and `process_group_backend`.
+
+    Example:
+        trainer = lightning.Trainer(strategy=ShardedStrategy(recompute=True), devices=8)
+        trainer.fit(module, loader)
     """
 
     strategy_name = "sharded"

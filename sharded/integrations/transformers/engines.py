@@ -25,7 +25,10 @@ def iter_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator
 
     Adapters are merged, quantized weights are dequantized, and experts are unstacked where the files have them apart.
     No weight is changed. One unit is gathered at a time, and at most two are held. Call it on every rank, or on one
-    while the others serve it.
+    while the others wait in a barrier.
+
+    Example:
+        engine.load_weights(iter_weights(model, torch.bfloat16))
 
     Args:
         model: A wrapped or plain model of transformers, with or without PEFT's adapters.

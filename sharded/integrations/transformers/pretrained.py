@@ -44,6 +44,10 @@ def from_pretrained(
     Every rank calls this, and rank zero alone downloads and reads the weights. As in transformers, the model is in
     eval mode, and weights that the files lack, such as a new head, are initialized with a warning.
 
+    Example:
+        model = from_pretrained("Qwen/Qwen3-8B", param_dtype=torch.bfloat16, recompute=True)
+        model.train()
+
     Args:
         name: A model's name on the Hugging Face Hub, or a folder.
         model_class: A class such as `AutoModelForCausalLM`. None is the one that the config names, or with an

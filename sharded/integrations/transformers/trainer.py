@@ -35,6 +35,13 @@ _REFUSED = {
     "use_transformers_continuous_batching": "It runs the model on a thread of its own. Leave it out.",
 }
 
+_DOCSTRING = """A drop-in for `{name}` that shards its models. `sharding` holds the options of `ShardedModule`.
+
+Example:
+    trainer = Sharded{name}(model, args=arguments, train_dataset=rows, sharding={{"recompute": True}})
+    trainer.train()
+"""
+
 
 @functools.cache
 def shard_trainer(cls: type) -> Any:
@@ -43,13 +50,17 @@ def shard_trainer(cls: type) -> Any:
     It takes the same arguments, and `sharding`: the options of `ShardedModule`, and `writers`, `readers` and
     `background` for checkpoints. A model may be plain or a `ShardedModule`. One that the trainer loads by name streams
     into shards.
+
+    Example:
+        trainer = shard_trainer(SFTTrainer)(name, config, train_dataset=rows, sharding={"stage": 2})
+        trainer.train()
     """
     if not (isinstance(cls, type) and issubclass(cls, Trainer)):
         raise TypeError(f"shard_trainer takes a subclass of transformers.Trainer, not {cls!r}. Pass the class itself.")
     if issubclass(cls, _Above):
         return cls
     bases = (_Above, _Below) if cls is Trainer else (_Above, cls, _Below)
-    about = {"__module__": __name__, "__doc__": f"A drop-in for `{cls.__name__}` that shards its models."}
+    about = {"__module__": __name__, "__doc__": _DOCSTRING.format(name=cls.__name__)}
     return type(f"Sharded{cls.__name__}", bases, about)
 
 
