@@ -42,7 +42,7 @@ test-more: setup simulator
 # What a new user runs first, with none of the tests' dependencies installed.
 test-alone:
 	rm -rf runs/alone
-	$(MAKE) demo readme VENV=$(ALONE) DEMO_ARGS="--steps=10 --out=runs/alone/demo"
+	$(MAKE) demo VENV=$(ALONE) DEMO_ARGS="--steps=10 --out=runs/alone/demo"
 
 # The whole suite on another torch, in an environment of its own: make test-torch TORCH=torch==2.16.0
 test-torch:
@@ -51,12 +51,12 @@ test-torch:
 demo: $(VENV)/.has-package
 	$(BIN)/torchrun --standalone --nproc-per-node=2 examples/demo.py $(DEMO_ARGS)
 
-# The README's first script, on two ranks and as a plain process.
-readme: $(VENV)/.has-package
-	mkdir -p runs/alone
-	awk '/^```/ && inside { exit } inside; /^```python/ { inside = 1 }' README.md > runs/alone/train.py
-	cd runs/alone && $(abspath $(BIN))/torchrun --standalone --nproc-per-node=2 train.py
-	cd runs/alone && $(abspath $(BIN))/python train.py && test -f run/last/manifest.json
+# The README's first script, on two ranks. It needs transformers, and downloads its model.
+readme: setup
+	rm -rf runs/readme && mkdir -p runs/readme
+	awk '/^```/ && inside { exit } inside; /^```python/ { inside = 1 }' README.md > runs/readme/train.py
+	cd runs/readme && $(abspath $(BIN))/torchrun --standalone --nproc-per-node=2 train.py
+	test -f runs/readme/runs/first/manifest.json && rm -r runs/readme
 
 simulator: $(VENV)/.has-package
 	$(BIN)/python tests/simulator/build.py

@@ -27,7 +27,7 @@ from examples.gpt import GPT
 from tests.integrations.launched import as_under_torchrun
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```py(?:thon)?\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 BLOCKS = {
     f"{page.name}-{number}": (page.name, code)
@@ -87,9 +87,13 @@ def test_every_scenario_has_one_block():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_to_their_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}, (file, anchor)
 
 
 def network():
@@ -135,11 +139,27 @@ def published(folder, **sizes):
     return module
 
 
+def published_with_tokenizer(folder):
+    from tests.integrations.hf import tokenizer
+
+    if dist.get_rank() == 0:
+        tokenizer().save_pretrained(folder)
+    return published(folder)
+
+
 @runs("README.md", "sharded.ShardedModule(")
 def the_first_script_trains_and_saves(run):
+    published_with_tokenizer("distilbert/distilgpt2")  # A folder is looked for before the Hub is.
     done = run()
-    assert is_sharded(done.model) and all(state["step"] == 10 for state in done.optimizer.state.values())
-    torch.testing.assert_close(load_file("run/last/model.safetensors"), weights(done.model), **EXACT)
+    assert is_sharded(done.model) and all(state["step"] == 3 for state in done.optimizer.state.values())
+    torch.testing.assert_close(load_file("runs/first/model.safetensors"), weights(done.model), **EXACT)
+
+
+@runs("tutorial.md", "model.generate(")
+def the_result_opens_as_a_plain_model(run):
+    """tests/test_tutorial.py runs the page's commands, and then this block on what they wrote."""
+    start = published_with_tokenizer("runs/tutorial/model")
+    torch.testing.assert_close(run().model.state_dict(), start.state_dict(), **EXACT)
 
 
 @runs("api.md", "model.join()")
@@ -252,16 +272,14 @@ def the_accelerator_trains_and_saves(run):
     torch.testing.assert_close(saved.state_dict(), weights(done.model), **EXACT)
 
 
-@runs("trl.md", "shard_trainer(")
+@runs("transformers.md", "shard_trainer(SFTTrainer)")
 def trl_tunes_a_model_by_its_name(run):
     import datasets
     import transformers as hf
 
-    from tests.integrations.hf import forgetting_accelerate, tokenizer
+    from tests.integrations.hf import forgetting_accelerate
 
-    if dist.get_rank() == 0:
-        tokenizer().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    start = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    start = published_with_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     with forgetting_accelerate():
         model = run(rows=datasets.Dataset.from_list([{"text": "one and one"}] * 16)).trainer.model
     tuned = hf.AutoModelForCausalLM.from_pretrained("runs/sft")
@@ -269,7 +287,7 @@ def trl_tunes_a_model_by_its_name(run):
     torch.testing.assert_close(tuned.state_dict(), weights(model), **EXACT)
 
 
-@runs("sentence-transformers.md", "shard_trainer(")
+@runs("transformers.md", "shard_trainer(SentenceTransformerTrainer)")
 def sentence_transformers_writes_a_folder_that_it_opens(run):
     from tests.integrations import test_sentence_transformers as given
     from tests.integrations.hf import tokenizer
@@ -295,7 +313,7 @@ def an_engine_gets_the_tensors_of_the_models_files(run):
     torch.testing.assert_close(sent, expected, **EXACT)
 
 
-@runs("peft.md", "adapter=LoraConfig(")
+@runs("transformers.md", "adapter=LoraConfig(")
 def lora_saves_only_adapters_and_exports_both_ways(run):
     import peft
     import transformers as hf
@@ -452,7 +470,7 @@ def the_loop_takes_the_plain_step_and_saves(run):
     torch.testing.assert_close(load_file("runs/step-1/model.safetensors"), plain.state_dict(), **CLOSE)
 
 
-@runs("moving-over.md", "told_to_stop")
+@runs("clusters.md", "told_to_stop")
 def one_rank_that_is_told_to_stop_makes_all_save_and_exit(run):
     model, optimizer = after_a_step()
     told = threading.Event()

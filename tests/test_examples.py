@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-import transformers as hf
 
 from tests.support.ranks import require_simulator
 
@@ -41,22 +39,6 @@ def test_the_demo_learns_saves_samples_and_resumes_at_another_world_size(tmp_pat
     second = run("demo.py", "--steps=1", "--out", tmp_path)
     assert "after step 10" in second and "step   11/11" in second
     assert losses_in(second)[0] < losses[0] - 1
-
-
-def test_fine_tuning_follows_the_plain_model_and_exports_a_model_that_transformers_opens(tmp_path):
-    torch.manual_seed(0)
-    tokenizer = hf.ByT5Tokenizer()  # It needs no vocabulary file.
-    config = hf.GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=1)
-    start = hf.GPT2LMHeadModel(config)
-    start.save_pretrained(tmp_path / "start")
-    tokenizer.save_pretrained(tmp_path / "start")
-
-    options = ["--model", tmp_path / "start", "--out", tmp_path, "--lr=1e-3", "--compare"]
-    losses = losses_in(run("finetune_hf.py", *options, launcher=TORCHRUN))
-    assert len(losses) == 40 and losses[19] < losses[0]
-    assert losses[:20] == pytest.approx(losses[20:], abs=1e-4)
-    tuned = hf.GPT2LMHeadModel.from_pretrained(tmp_path / "export")
-    assert 0 < (tuned.lm_head.weight - start.lm_head.weight).abs().max() < 0.03  # 20 steps of about 1e-3 each
 
 
 @pytest.mark.parametrize("offload", [[], ["--offload"]], ids=["on the device", "offloaded"])
