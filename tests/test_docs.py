@@ -447,6 +447,29 @@ def replicas_give_the_plain_gradients(run):
     torch.testing.assert_close(gradients(done.model), gradients(plain), **CLOSE)
 
 
+def assert_plain_gradients_in_bfloat16(model, *micro_batches):
+    plain = WithLoss(*network()).float()
+    sum(plain(batch).loss for batch in micro_batches).backward()
+    for ours, theirs in zip(gradients(model), gradients(plain), strict=True):
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+@runs("nodes.md", "node_cache=")
+def micro_batches_whose_sums_are_put_off_give_the_plain_gradients(run):
+    module, data = WithLoss(*network()).float(), batches(4).float().chunk(2)
+    optimizer = torch.optim.SGD(module.parameters())
+    done = run(module=module, optimizer=optimizer, micro_batches=[{"x": both[dist.get_rank()]} for both in data])
+    assert_plain_gradients_in_bfloat16(done.model, *data)
+
+
+@runs("nodes.md", "shard_size=", world=4)
+def each_node_holds_one_copy(run):
+    done, data = run(module=WithLoss(*network()).float(), gpus_per_node=2), batches(4).float()
+    done.model(data[dist.get_rank()]).loss.backward()
+    assert done.module[0].weight.to_local().shape == (3, 4)
+    assert_plain_gradients_in_bfloat16(done.model, data)
+
+
 @runs("large-models.md", "parallelize_module(", world=4)
 def tensor_parallel_layers_take_the_plain_step(run):
     names = {"init_device_mesh": init_device_mesh, "parallelize_module": parallelize_module, "job": sharded.init()}
