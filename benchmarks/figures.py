@@ -42,11 +42,6 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, dict[str, Any]]:
         if bound := rounds[0].get("bound"):
             peak = peaks.get("tensor_bytes") or peaks["device_bytes"]
             figure |= {"bound": bound, "peak_over_bound": peak / sum(bound.values())}
-        if rounds[0].get("bare"):
-            figure["sent_bytes"] = statistics.median(result["bare"]["bytes"] for result in rounds)
-            figure["bare_seconds"] = report.spread([result["bare"]["seconds"] for result in rounds])
-        if rounds[0].get("counters"):
-            figure["blocked_seconds"] = statistics.median(result["counters"]["wait_seconds"] for result in rounds)
 
     medians = {system: figure["seconds"]["median"] for system, figure in figures.items()}
     for system, figure in figures.items():
@@ -58,8 +53,6 @@ def summarize(workload: Workload, runs: Runs) -> dict[str, dict[str, Any]]:
         overhead = figure["overhead_seconds"] = medians[system] - medians["floor"]
         if medians.get("fsdp2", 0) > medians["floor"]:
             figure["overhead_over_fsdp2"] = overhead / (medians["fsdp2"] - medians["floor"])
-        if "bare_seconds" in figure:
-            figure["hidden_share"] = min(1, max(0, 1 - overhead / figure["bare_seconds"]["median"]))
     return figures
 
 
@@ -90,38 +83,23 @@ _COLUMNS = {
     "tensor_bytes": ("peak tensors, MiB", _mebibytes),
     "device_bytes": ("peak device, MiB", lambda size: _mebibytes(size, 0)),
 }
-_TRAFFIC_COLUMNS = {
-    "sent_bytes": ("sent a rank, MiB", _mebibytes),
-    "bare_seconds": ("bare, ms", report.show_spread),
-    "overhead_seconds": ("overhead, ms", _milliseconds),
-    "hidden_share": ("hidden", "{:.0%}".format),
-    "blocked_seconds": ("blocked, ms", _milliseconds),
-}
 
 
 def render(result: dict[str, Any]) -> str:
     figures = result["systems"]
-    parts = [_table(figures, _COLUMNS)]
+    parts = [_table(figures)]
     if bound := figures.get("sharded-3", {}).get("bound"):
         parts.append(
             f"The peak of sharded-3 is {figures['sharded-3']['peak_over_bound']:.2f} times the bound of "
             f"{_mebibytes(sum(bound.values()))} MiB: state/W {_mebibytes(bound['state'])} + activations "
             f"{_mebibytes(bound['activations'])} + two units and their gradients {_mebibytes(bound['units'])}."
         )
-    if probed := result.get("link"):
-        parts.append(
-            f"The link ({probed['kind']}) adds {result['workload']['delay_ms']:g} ms each way. Measured: a round trip "
-            f"of {_milliseconds(probed['round_trip_seconds'])} ms, and {_mebibytes(probed['bytes_per_second'])} MiB/s "
-            "each way at once."
-        )
-    if traffic := {system: figure for system, figure in figures.items() if "bare_seconds" in figure}:
-        parts.append(_table(traffic, _TRAFFIC_COLUMNS))
     return "\n\n".join(parts)
 
 
-def _table(figures: dict[str, dict[str, Any]], columns: dict[str, Any]) -> str:
-    """Those of `columns` for which some system has a figure."""
-    used = {key: column for key, column in columns.items() if any(key in figure for figure in figures.values())}
+def _table(figures: dict[str, dict[str, Any]]) -> str:
+    """With the columns for which some system has a figure."""
+    used = {key: column for key, column in _COLUMNS.items() if any(key in figure for figure in figures.values())}
     return report.table(
         [
             {"system": system}

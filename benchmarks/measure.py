@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,9 +18,6 @@ from benchmarks.memory import peak_resident_bytes, peak_tensor_bytes
 from benchmarks.systems import SET_UP, Job, Trainer
 from benchmarks.workloads import Workload
 from examples.gpt import GPT, Block, next_token_loss
-
-_COUNTERS = ("gathers", "reduces", "bytes_gathered", "bytes_reduced", "meetings", "plan_misses", "wait_seconds")
-_MESSAGE_BYTES = 4 * 2**20
 
 
 def measure(device: torch.device, workload: dict[str, Any], system: str, count_tensors: bool) -> dict[str, Any]:
@@ -53,13 +49,10 @@ def _measure(device: torch.device, work: Workload, system: str, count_tensors: b
     warmup_seconds = [timed_step(short) for _ in range(work.warmup)]
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    counted = read_counters(trainer, system)
     seconds = [timed_step(work) for _ in range(work.steps)]
     turns.next_turn()
 
-    result: dict[str, Any] = {
-        "counters": {name: (now - counted[name]) / work.steps for name, now in read_counters(trainer, system).items()}
-    }
+    result: dict[str, Any] = {}
     peaks = {"resident_bytes": peak_resident_bytes()}
     if device.type == "cuda":
         peaks["device_bytes"] = torch.cuda.max_memory_allocated()
@@ -68,8 +61,6 @@ def _measure(device: torch.device, work: Workload, system: str, count_tensors: b
         peaks["tensor_bytes"] = peak_tensor_bytes(lambda: step(trainer, work, draw()))
     if count_tensors and system == "sharded-3" and work.is_simple and not work.activation_budget:
         result["bound"] = memory_bound(trainer.model, work, draw()[0])
-    if work.time_bare and (size := whole_bytes_a_step(job, system, result["counters"])):
-        result["bare"] = time_bare(size, device)
 
     totals = over_ranks([float(loss) for loss in losses], dist.ReduceOp.SUM, device)
     return result | {
@@ -149,43 +140,6 @@ def memory_bound(model: nn.Module, work: Workload, batch: torch.Tensor) -> dict[
     }
 
 
-def whole_bytes_a_step(job: Job, system: str, counters: dict[str, float]) -> int | None:
-    """The whole size of all that a step of a simple workload gathers and reduces, where that is known."""
-    if counters:
-        return int(counters["bytes_gathered"] + counters["bytes_reduced"])
-    if not system.startswith("fsdp2"):
-        return None
-
-    def size(module: nn.Module) -> int:
-        return sum(parameter.numel() * parameter.element_size() for parameter in module.parameters())
-
-    # FSDP2 gathers and reduces everything once, and gathers the blocks again if it has resharded them.
-    blocks = sum(size(module) for module in job.module.modules() if isinstance(module, job.block))
-    return 2 * size(job.module) + (0 if system == "fsdp2-keep" else blocks)
-
-
-def time_bare(whole_bytes: int, device: torch.device) -> dict[str, float] | None:
-    """The least time that gathers and reduces of this size can take: 1/W of it to each other rank, queued at once."""
-    ranks = dist.get_world_size()
-    if ranks == 1:
-        return None
-    each = whole_bytes // ranks
-    buffers = torch.zeros(ranks, _MESSAGE_BYTES, dtype=torch.uint8, device=device)
-    messages = [
-        dist.P2POp(verb, buffers[source, : each - start], peer)
-        for start in range(0, each, _MESSAGE_BYTES)
-        for peer in range(ranks)
-        if peer != dist.get_rank()
-        for verb, source in ((dist.irecv, peer), (dist.isend, dist.get_rank()))
-    ]
-
-    def exchange() -> None:
-        for request in dist.batch_isend_irecv(messages):
-            request.wait()
-
-    return {"bytes": each * (ranks - 1), "seconds": statistics.median(timed(exchange, device) for _ in range(3))}
-
-
 def timed(work: Callable[[], Any], device: torch.device) -> float:
     """Seconds from a common start until the last rank's device has finished `work`."""
     finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
@@ -201,10 +155,3 @@ def over_ranks(values: list[float], op: dist.ReduceOp, device: torch.device) -> 
     tensor = torch.tensor(values, dtype=torch.float64, device=device)
     dist.all_reduce(tensor, op)
     return tensor.tolist()
-
-
-def read_counters(trainer: Trainer, system: str) -> dict[str, float]:
-    if not system.startswith("sharded"):
-        return {}
-    stats = sharded.stats(trainer.model)
-    return {name: getattr(stats, name) for name in _COUNTERS}

@@ -65,8 +65,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     runs: dict[str, list[dict[str, Any]]] = {system: [] for system in args.systems}
     try:
-        with link.slow(args.megabits) as wire:
-            nodes = [node for node in wire.nodes for _ in range(RANKS_A_NODE)]
+        with link.slow(args.megabits) as both:
+            nodes = [node for node in both for _ in range(RANKS_A_NODE)]
             for _, system in launch.interleave(args.systems, args.rounds):
                 options = {"system": system, "width": args.width, "steps": args.steps}
                 runs[system].append(launch.launch("benchmarks.nodes:train", len(nodes), "cpu", nodes=nodes, **options))

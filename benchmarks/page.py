@@ -1,7 +1,7 @@
 """Runs the benchmarks one after the other, and writes docs/performance.md from their output.
 
     python -m benchmarks.page                        # every section
-    python -m benchmarks.page gpt host --rounds 5    # these again, and the others as they stand on the page
+    python -m benchmarks.page gpt deep --rounds 5    # these again, and the others as they stand on the page
     python -m benchmarks.page --gpu                  # docs/performance-gpu.md, on one GPU
 
 The largest sections need about 15 GB. A section whose benchmark fails, or runs short of memory, stays as it stands.
@@ -11,7 +11,6 @@ All figures of each run are kept in runs/performance.
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import json
 import re
 import subprocess
@@ -19,9 +18,8 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.launch import ROOT, launch
+from benchmarks.launch import ROOT
 from benchmarks.sections import CPU, GPU, Page
-from benchmarks.workloads import WORKLOADS
 
 KEPT, DOCS = ROOT / "runs" / "performance", ROOT / "docs"
 
@@ -68,17 +66,15 @@ def draw() -> None:
 
     results = json.loads((KEPT / "gpt.json").read_text())
     plots.time_against_memory(results["workloads"]["gpt"]["systems"], DOCS / "time-and-memory.svg")
-    events = launch("benchmarks.plots:record_step", 2, "auto", workload=dataclasses.asdict(WORKLOADS["gpt"]))
-    plots.timeline(events, DOCS / "timeline.svg")
 
 
 def write_section(page: Page, title: str, body: str) -> None:
-    """Put one section on the page. The others stay, and those that `page` does not list come last."""
+    """Put one section on the page. The others that `page` lists stay as they are."""
     path = DOCS / page.file
     _, *pieces = re.split(r"^## (.*)\n", path.read_text() if path.exists() else "", flags=re.MULTILINE)
     bodies = dict(zip(pieces[::2], pieces[1::2], strict=True))
     bodies[title] = body
-    order = dict.fromkeys([*(section.title for section in page.sections.values()), *bodies])
+    order = [section.title for section in page.sections.values()]
     sections = [f"## {heading}\n\n{bodies[heading].strip()}\n" for heading in order if heading in bodies]
     path.write_text("\n".join([page.introduction, *sections]))
 

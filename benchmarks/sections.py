@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from benchmarks import report
-
 
 class Section(NamedTuple):
     title: str
@@ -21,19 +19,12 @@ class Page(NamedTuple):
     sections: dict[str, Section]
 
 
-HIDDEN = (
-    "*Bare* is the time to send the bytes of that system's step over the same link with no compute, and *hidden* is "
-    "1 - overhead / bare, or 0. *Blocked* is the time that rank zero waited for other ranks in a step."
-)
-MUON = "The median step for the 8 matrices of two layers of width 128, on two ranks. It is almost all arithmetic."
-# At the workload's own size, such a processor takes most of a minute a step.
-FEW_TOKENS = " --rows 1 --length 16" if report.lacks_bfloat16() else ""
-
 COUNTS = (
     "What a forward and a backward take above the plain model's, on the path that NCCL takes: Llama blocks on one "
     "token, with float32 shards, bfloat16 compute and float32 sums, as rank zero of a fake process group on hosts of "
     "eight ranks. Calls are of Python and C functions. Bytes written are those of the kernels, and bytes sent those of "
-    "the collectives' whole buffers. On one host gradients travel in bfloat16, and large tensors are not copied."
+    "the collectives' whole buffers. `fsdp2` is given float32 sums too. Its default is bfloat16 sums, with which it "
+    "sends 6 bytes a parameter, as the next table shows."
 )
 ACROSS = (
     "The same counts for a whole optimizer step on four nodes. The last column is what one node exchanges with the "
@@ -91,7 +82,7 @@ EXPERTS = (
 )
 
 SECTIONS = {
-    "counts": Section("Counts", "counts", 0, COUNTS),
+    "counts": Section("Counts", "counts --worlds 8 64", 0, COUNTS),
     "across": Section(
         "Bytes across nodes",
         "counts --worlds 32 --models 1024x8 --micro-batches 1 4 "
@@ -100,68 +91,63 @@ SECTIONS = {
         ACROSS,
     ),
     "rounding": Section("The rounding of a reduce", "rounding", 0, ROUNDING),
-    "nodes": Section("Two nodes on a slow link", "nodes", 3, NODES),
     "peaks": Section("Peak memory", "peaks", 0, PEAKS),
     "exchanged": Section("Bytes with experts", "experts", 0, EXCHANGED),
     "waiting": Section("Waiting, on a modelled clock", "waiting", 0, WAITING),
+    "nodes": Section("Two nodes on a slow link", "nodes", 2, NODES),
     "gpt": Section(
         "A training step",
-        "step gpt --steps 5 --together 4 --systems floor sharded-3 fsdp2 "
-        "sharded-2 ddp ddp-zero fairscale fsdp2-keep deepspeed-2 deepspeed-3",
-        5,
-        "![Step time against memory](time-and-memory.svg)\n\n![One step at stage 3](timeline.svg)\n\n"
-        "The blue lanes are inside the top one.",
+        "step gpt --together 4 --systems floor sharded-3 fsdp2 sharded-2 ddp fairscale fsdp2-keep deepspeed-3",
+        2,
+        "![Step time against memory](time-and-memory.svg)",
     ),
     "deep": Section(
         "Many small layers",
-        "step deep --steps 30 --together 9 --systems floor sharded-3 sharded-2 fsdp2 ddp "
-        "fairscale-buckets deepspeed-2 deepspeed-3",
-        5,
+        "step deep --steps 20 --together 5 --no-count-tensors --systems floor sharded-3 sharded-2 fsdp2 ddp",
+        2,
+        "Here a step is bound by the host's time for each layer, and a model this small is better off under DDP.",
     ),
-    "lora": Section("LoRA", "step lora --steps 5 --together 3", 3),
-    "micro-batches": Section("Micro-batches", "step micro-batches --together 3", 2),
-    "bfloat16": Section("Mixed precision", f"step bfloat16 --together 3{FEW_TOKENS}", 3),
-    "recompute": Section("Recomputation", "step recompute --together 3", 2),
     "budget": Section(
         "An activation budget",
         "budget --plot docs/budget.svg",
         2,
         "![Step time against memory at five budgets](budget.svg)",
     ),
-    "experts": Section("Experts", "step experts --steps 5 --together 5", 3, EXPERTS),
+    "experts": Section("Experts", "step experts --together 5", 2, EXPERTS),
     "generate": Section(
         "Generation",
         "step generate --together 3 --systems floor sharded-3 fsdp2 sharded-2 sharded-3-gathered fsdp2-keep",
-        2,
+        1,
     ),
-    "four-ranks": Section("Four ranks", "step four-ranks --steps 5 --together 3", 3, HIDDEN),
-    "delayed": Section("A link with delay", "step delayed --steps 10 --together 3", 5, HIDDEN),
-    "meetings": Section("Meetings, and ranks that disagree", "meetings --steps 5", 2),
-    "host": Section("Host time and growth", "host", 9),
-    "optimizer": Section("The optimizer on many small parameters", "optimizer", 9),
     "trainers": Section(
         "Trainers",
         "trainers",
-        3,
+        2,
         "TRL's trainers on two ranks, with a Llama of 12 layers x 768 that each loads by name. The peak is resident "
         "memory. accelerate offers FSDP only on accelerators, so the benchmark switches it on itself.",
     ),
-    "muon": Section("Muon", "muon", 2, MUON),
-    "checkpoint": Section("Checkpoints", "checkpoint --megabytes 100 1000", 3),
+    "checkpoint": Section("Checkpoints", "checkpoint --saves 2", 2),
     "store": Section(
         "Checkpoints in an object store",
-        "checkpoint --store --saves 1",
-        2,
+        "checkpoint --store --megabytes 300 --saves 1",
+        1,
         "The store is moto's S3 server on loopback, which shares the cores with the ranks.",
     ),
 }
 
 INTRODUCTION = """# Performance
 
-`python -m benchmarks.page` writes this page. The first three sections are exact counts of what a GPU user pays for.
-The section on waiting is a model.
-**The others are times on CPU ranks**: on gloo, on one host unless a section says otherwise, with one thread each and
-default options. A GPU overlaps communication with compute, which a single core cannot, so expect other ratios there.
+**No figure on this page comes from a GPU.** There are three kinds:
+
+- From [Counts](#counts) to [Bytes with experts](#bytes-with-experts): exact counts of what a GPU user pays for, taken
+  on the path that NCCL takes. They repeat on any machine.
+- [Waiting](#waiting-on-a-modelled-clock): a model of a GPU cluster.
+- From [Two nodes](#two-nodes-on-a-slow-link) on: times on CPU ranks, on gloo, with one thread each. A GPU overlaps
+  communication with compute, which a single core cannot, so expect other ratios there.
+
+[`sharded check`](clusters.md) times `sharded` beside FSDP2 on your own cluster. `python -m benchmarks.page` writes this
+page, and with `--gpu` it writes one like it on a machine with a GPU. `sharded-3` and `sharded-2` are `stage=3` and
+`stage=2`.
 
 Compare times only within a table. Each is a median over interleaved rounds in fresh processes, with the lowest and
 highest round in brackets, and a run fails unless all systems reach the same losses. With `--together N`, each N systems
@@ -193,19 +179,15 @@ GPU_SECTIONS = {
     "one-rank": Section(
         "One rank on NCCL", f"step gpt --device cuda --ranks 1 {_STEPS} --no-count-tensors {_STAGES} ddp", 3
     ),
-    "host": Section("Host time and growth", "host --device cuda --steps 5", 3),
 }
 
 GPU_INTRODUCTION = """# Performance on a GPU
 
-Start from [the counts](performance.md#counts) of calls, kernels and bytes, and from
-[peak memory](performance.md#peak-memory). They are taken on the path that NCCL takes, and need no GPU.
-`python -m benchmarks.page --gpu` adds times to this page, by the method of [the CPU figures](performance.md). If no
-section follows, this version has not been timed on a GPU.
+`python -m benchmarks.page --gpu` writes this page, by the method of [the CPU figures](performance.md).
 
 **Nothing is sent between GPUs here**, so such times show the cost of copies, launches and host time, and say nothing
 of how well a link is used. With `--fake-ranks 8` one process holds an eighth of the state, as the first of eight ranks
-would. Each buffer of a collective is filled by one kernel, for all systems alike, and meetings wait for nobody. Tokens
+would. Each buffer of a collective is filled by one kernel, for all systems alike, and no rank is waited for. Tokens
 a second are those of that one rank.
 """
 

@@ -19,17 +19,16 @@ ZeRO stages, and are left out unless it is installed.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import importlib.util
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from benchmarks import link, report
+from benchmarks import report
 from benchmarks.figures import Runs, describe, loss_mismatches, render, summarize
-from benchmarks.launch import Node, interleave, is_reporter, launch_together, under_torchrun
+from benchmarks.launch import interleave, is_reporter, launch_together, under_torchrun
 from benchmarks.workloads import DEEPSPEED, SYSTEMS, WORKLOADS, Workload
 
 SIZES = ("ranks", "warmup", "steps", "layers", "width", "rows", "length")
@@ -39,14 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     args, workloads = parse_arguments(argv)
     results: dict[str, Any] = {}
     for name, workload in workloads.items():
-        try:
-            results[name] = compare(workload, args.rounds, args.device)
-        except link.Unavailable as reason:
-            message = f"The workload {name} cannot run here: {reason}."
-            if args.workloads != ["all"]:
-                sys.exit(message)
-            say(message)
-            continue
+        results[name] = compare(workload, args.rounds, args.device)
         say(f"\n{name}: {describe(workload, results[name]['runs'])}\n\n{render(results[name])}\n")
         if is_reporter():
             report.write_json(args.json, workloads=results)
@@ -92,9 +84,7 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, dict[st
         parser.error("Under torchrun the ranks are torchrun's. Leave --ranks out.")
     if args.fake_ranks and (args.ranks or under_torchrun()):
         parser.error("--fake-ranks runs in one process. Leave --ranks out, and start it with plain python.")
-    names = args.workloads
-    if names == ["all"]:
-        names = [name for name, workload in WORKLOADS.items() if not (args.fake_ranks and workload.delay_ms)]
+    names = list(WORKLOADS) if args.workloads == ["all"] else args.workloads
     workloads = {name: workload_for(name, args, parser.error) for name in names}
 
     asked = {system for workload in workloads.values() for system in workload.systems}
@@ -117,7 +107,7 @@ def workload_for(name: str, args: argparse.Namespace, refuse: Callable[[str], No
     if args.count_tensors is not None:
         changes["count_tensors"] = args.count_tensors
     if args.fake_ranks:
-        changes |= {"fake_ranks": args.fake_ranks, "ranks": 1, "time_bare": False}
+        changes |= {"fake_ranks": args.fake_ranks, "ranks": 1}
     if args.untrained and workload.pretrained:
         changes |= {"pretrained": None, "about": f"{workload.about}, with random weights"}
     workload = dataclasses.replace(workload, **changes)
@@ -127,10 +117,6 @@ def workload_for(name: str, args: argparse.Namespace, refuse: Callable[[str], No
         where = " on fake ranks" if args.fake_ranks else ""
         refuse(f"{' and '.join(unfit)} cannot run the workload {name}{where}. Choose other --systems.")
     changes = {"systems": systems}
-    if workload.delay_ms:
-        if args.workloads != ["all"] and (workload.ranks != 2 or args.device == "cuda"):
-            refuse(f"The workload {name} runs on two CPU ranks. Leave --ranks, --fake-ranks and --device out.")
-        changes["ranks"] = 2
     if args.layers or args.width:
         if workload.pretrained:
             refuse(f"The workload {name} has a pretrained model. Leave --layers and --width out.")
@@ -139,10 +125,8 @@ def workload_for(name: str, args: argparse.Namespace, refuse: Callable[[str], No
 
 
 def compare(workload: Workload, rounds: int, device: str) -> dict[str, Any]:
-    with link.delayed(workload.delay_ms) if workload.delay_ms else contextlib.nullcontext() as wire:
-        probed = {"link": wire.probe()} if wire else {}
-        runs = run(workload, rounds, "cpu", wire.nodes) if wire else run(workload, rounds, device)
-    return probed | {
+    runs = run(workload, rounds, device)
+    return {
         "workload": dataclasses.asdict(workload),
         "systems": summarize(workload, runs),
         "loss_mismatches": loss_mismatches(workload, runs),
@@ -150,14 +134,14 @@ def compare(workload: Workload, rounds: int, device: str) -> dict[str, Any]:
     }
 
 
-def run(workload: Workload, rounds: int, device: str, nodes: Sequence[Node] = ()) -> Runs:
+def run(workload: Workload, rounds: int, device: str) -> Runs:
     runs: Runs = {system: [] for system in workload.systems}
     size = workload.together
     groups = [workload.systems[start : start + size] for start in range(0, len(workload.systems), size)]
     for index, group in interleave(groups, rounds):
         shared = {"workload": dataclasses.asdict(workload), "count_tensors": workload.count_tensors and index == 0}
         calls = [shared | {"system": system} for system in group]
-        results = launch_together("benchmarks.measure:measure", workload.ranks, device, calls, nodes)
+        results = launch_together("benchmarks.measure:measure", workload.ranks, device, calls)
         for system, result in zip(group, results, strict=True):
             runs[system].append(result)
             if is_reporter():

@@ -33,9 +33,7 @@ class Workload:
     activation_budget: int | None = None  # for sharded alone
     new_tokens: int = 0  # generate this many, and do not train
     ranks: int = 2
-    delay_ms: float = 0  # each way, between two ranks in network namespaces of their own
     count_tensors: bool = False  # in one more step, which is slow
-    time_bare: bool = False  # also time a step's bytes with no compute, to tell how much of that is hidden
     together: int = 1  # systems that are alive at a time, and take turns at each step
     warmup: int = 2
     steps: int = 3
@@ -113,16 +111,5 @@ WORKLOADS = {
         hugging_face=True,
         experts=8,
         count_tensors=True,
-    ),
-    "four-ranks": Workload("GPT, 12 layers x 768", ranks=4, time_bare=True),
-    # Few weights and many tokens, so that computing a step takes about as long as its bytes do through wirefilter.
-    "delayed": Workload(
-        "GPT, 6 layers x 256, over a delayed link",
-        layers=6,
-        width=256,
-        vocabulary=1024,
-        rows=16,
-        delay_ms=2,
-        time_bare=True,
     ),
 }

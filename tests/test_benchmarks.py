@@ -11,11 +11,10 @@ import sys
 import psutil
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import budget, experts, host, launch, link, optimizer, page, sections, step, trainers, turns
+from benchmarks import budget, experts, launch, link, nodes, page, sections, step, trainers, turns
 from benchmarks.figures import loss_mismatches, render, summarize
-from benchmarks.measure import build, measure, whole_bytes_a_step
+from benchmarks.measure import build, measure
 from benchmarks.memory import peak_tensor_bytes
 from benchmarks.systems import SET_UP
 from benchmarks.workloads import DEEPSPEED, SYSTEMS, WORKLOADS
@@ -41,7 +40,7 @@ def test_every_named_system_has_a_set_up():
     assert set(SYSTEMS) == set(SET_UP)
 
 
-@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.ranks == 2])
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_all_systems_give_the_same_losses(ranks, name):
     workload = WORKLOADS[name].tiny()
     arguments = (CPU, dataclasses.asdict(workload))
@@ -88,33 +87,6 @@ def test_figures_are_medians_over_rounds_set_against_the_floor_and_fsdp2():
     }
 
 
-@pytest.mark.parametrize(("seconds", "share"), [(1.5, 0.75), (4.0, 0), (0.9, 1)])
-def test_the_hidden_share_is_what_the_overhead_leaves_of_the_bare_time(seconds, share):
-    runs = {"floor": [result()], "fsdp2": [result((seconds,)) | {"bare": {"bytes": 8, "seconds": 2.0}}]}
-    assert summarize(WORKLOADS["delayed"], runs)["fsdp2"]["hidden_share"] == share
-
-
-@pytest.mark.parametrize("system", ["fsdp2", "fsdp2-keep"])
-def test_the_bytes_put_down_to_fsdp2_are_those_of_its_collectives(ranks, system):
-    def program():
-        sizes = []
-
-        class Counting(TorchDispatchMode):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if func.namespace == "c10d":
-                    sizes.append(max(tensor.nbytes for tensor in args[:2]))
-                return func(*args, **(kwargs or {}))
-
-        job = build(WORKLOADS["delayed"].tiny(), CPU)
-        model = SET_UP[system](job).model
-        with Counting():
-            model(torch.zeros(1, 8, dtype=torch.long)).sum().backward()
-        return sum(sizes), whole_bytes_a_step(job, system, {})
-
-    counted, stated = ranks.run(program)[0]
-    assert counted == stated
-
-
 def test_the_memory_bound_has_the_state_the_activations_and_the_two_largest_units(ranks):
     workload = dataclasses.replace(WORKLOADS["gpt"].tiny(), layers=3)
     one, two = (
@@ -130,9 +102,9 @@ def test_the_memory_bound_has_the_state_the_activations_and_the_two_largest_unit
 
 @pytest.fixture
 def namespaces():
-    """Skips the test where no delayed link can be made, and lists what is left of those that the test makes."""
+    """Skips the test where no slow link can be made, and lists what is left of those that the test makes."""
     try:
-        with link.delayed(2):
+        with link.slow(1000):
             pass
     except link.Unavailable as reason:
         pytest.skip(str(reason))
@@ -144,44 +116,44 @@ def namespaces():
     return listed
 
 
-def test_the_delayed_workload_reports_its_link_and_leaves_nothing_behind(namespaces, capsys):
-    step.main(["delayed", "--tiny", "--rounds=1", "--systems", "floor", "sharded-3"])
-    output = capsys.readouterr().out
-    assert all(words in output for words in ("adds 2 ms each way", "a round trip of", "| hidden |", "| blocked, ms |"))
+def test_on_two_real_nodes_the_link_carries_each_byte_once_a_step(namespaces, tmp_path):
+    figures = tmp_path / "out.json"
+    nodes.main(["--width=128", "--steps=1", "--rounds=1", "--systems", "sharded-3-cache", f"--json={figures}"])
+    (run,) = json.loads(figures.read_text())["nodes"]["sharded-3-cache"]
+    assert 3 <= run["crossing"] < 3.3  # Half of the weights to each of two ranks, and half of the sums, in two bytes.
     assert namespaces() == []
 
 
 def test_a_link_goes_with_its_processes_after_a_failure(namespaces):
     before = set(psutil.Process().children())
-    with pytest.raises(ZeroDivisionError), link.delayed(2):
+    with pytest.raises(ZeroDivisionError), link.slow(1000):
         assert len(namespaces()) == 2
         raise ZeroDivisionError
     assert namespaces() == [] and set(psutil.Process().children()) <= before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-@pytest.mark.parametrize(("user", "missing"), [(1000, "root"), (0, "the command ip")])
-def test_the_delayed_workload_names_what_it_lacks(monkeypatch, user, missing):
+@pytest.mark.parametrize(("user", "missing"), [(1000, "root"), (0, "the commands ip")])
+def test_the_benchmark_of_two_nodes_names_what_it_lacks(monkeypatch, user, missing):
     monkeypatch.setattr(os, "geteuid", lambda: user)
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(SystemExit, match=f"delayed cannot run here: it needs {missing}"):
-        step.main(["delayed"])
+    with pytest.raises(SystemExit, match=f"cannot run here: it needs {missing}"):
+        nodes.main([])
 
 
 def test_the_page_keeps_the_sections_that_were_not_run_or_that_failed(monkeypatch, tmp_path):
-    old = ["## Many small layers\n\nold deep\n", "## Muon\n\nold muon\n", "## Notes\n\nold notes\n"]
-    (tmp_path / "performance.md").write_text("\n".join(["# Performance\n", old[0], "## LoRA\n\nold lora\n", *old[1:]]))
+    old = ["## Many small layers\n\nold deep\n", "## Checkpoints\n\nold checkpoints\n"]
+    (tmp_path / "performance.md").write_text("\n".join(["# Performance\n", *old, "## Dropped\n\nold notes\n"]))
     monkeypatch.setattr(page, "DOCS", tmp_path)
-    monkeypatch.setattr(page, "run", lambda command, _: None if "muon" in command else "new")
+    monkeypatch.setattr(page, "run", lambda command, _: None if "checkpoint" in command else "new")
     monkeypatch.setattr(page.report, "machine", lambda: {"cores": 3, "processor": "X", "torch": "9", "python": "8"})
-    with pytest.raises(SystemExit, match="stay as they were: muon"):
-        page.main(["muon", "host", "lora", "--rounds=7"])
-    here = "on 3 cores of an X, with torch 9 and Python 8."
-    lora = f"## LoRA\n\n`python -m benchmarks.step lora --steps 5 --together 3 --rounds 7`\n{here}\n\nnew\n"
-    host = f"## Host time and growth\n\n`python -m benchmarks.host --rounds 7`\n{here}\n\nnew\n"
+    with pytest.raises(SystemExit, match="stay as they were: checkpoint"):
+        page.main(["checkpoint", "generate", "--rounds=7"])
+    method = f"`python -m benchmarks.{sections.SECTIONS['generate'].command} --rounds 7`"
+    new = f"## Generation\n\n{method}\non 3 cores of an X, with torch 9 and Python 8.\n\nnew\n"
     text = (tmp_path / "performance.md").read_text()
-    assert text.endswith("\n".join([old[0], lora, host, *old[1:]]))
-    assert text.count("cores of") == 2  # This machine is not claimed for the sections that stayed.
+    assert text.endswith("\n".join([old[0], new, old[1]]))
+    assert text.count("cores of") == 1  # This machine is not claimed for the sections that stayed.
 
 
 def test_the_trainers_benchmark_runs_both_systems_to_the_same_gradients(tmp_path):
@@ -205,8 +177,9 @@ def test_the_bytes_that_fsdp2_moves_for_a_mixture_are_those_of_its_weights(tmp_p
 
 
 def test_every_workload_has_a_section_whose_command_is_accepted():
-    for name in WORKLOADS:
-        assert list(step.parse_arguments(sections.SECTIONS[name].command.split()[1:])[1]) == [name]
+    commands = [one.command.split() for one in (*sections.SECTIONS.values(), *sections.GPU_SECTIONS.values())]
+    used = {name for program, *words in commands if program == "step" for name in step.parse_arguments(words)[1]}
+    assert used == set(WORKLOADS)
 
 
 def test_the_gpu_page_names_its_gpu_and_is_refused_without_one(monkeypatch, tmp_path, capsys):
@@ -262,8 +235,6 @@ def test_the_peak_counts_views_once_and_follows_frees_and_resizes():
         ("bfloat16 --systems ddp", "ddp cannot run the workload bfloat16"),
         ("lora --layers 3", "has a pretrained model"),
         ("lora --systems deepspeed-3", "deepspeed-3 cannot run the workload lora"),
-        ("delayed --ranks 4", "runs on two CPU ranks"),
-        ("delayed --fake-ranks 8", "runs on two CPU ranks"),
         ("--fake-ranks 8 --ranks 2", "runs in one process"),
         ("--fake-ranks 8 --systems ddp", "ddp cannot run the workload gpt on fake ranks"),
         ("--rounds 0", "from 1 up"),
@@ -309,29 +280,3 @@ def test_step_runs_under_torchrun_and_reports_once(tmp_path):
     figures = json.loads((tmp_path / "out.json").read_text())["workloads"]["gpt"]["systems"]
     assert output.count("| sharded-3 ") == 1
     assert 0 < figures["sharded-3"]["tensor_bytes"] < figures["ddp"]["tensor_bytes"] < figures["ddp"]["resident_bytes"]
-
-
-def test_added_host_time_is_taken_against_the_plain_model_of_the_same_round():
-    def one_round(*seconds):
-        return {system: {"forward": s, "backward": 2 * s} for system, s in zip(host.SYSTEMS, seconds, strict=True)}
-
-    ours, _ = host.added_time(8, [one_round(1, 3, 9), one_round(2, 8, 10), one_round(4, 8, 20)], layers=2)
-    assert ours["forward_seconds"] == {"median": 2, "low": 1, "high": 3}
-    assert ours["share_of_fsdp2"] == 0.5
-    assert host.show_added(ours)["by round"] == "0.25-0.75"
-
-
-def test_host_reports_each_world_size_and_the_growth(tmp_path):
-    run_module("benchmarks.host", "--layers=1", "--rounds=1", "--steps=1", "--json", tmp_path / "out.json")
-    figures = json.loads((tmp_path / "out.json").read_text())
-    assert [row["world_size"] for row in figures["added"] if row["system"] == "sharded"] == [8, 1024]
-    assert all(row["large"]["bookkeeping_bytes"] > row["small"]["bookkeeping_bytes"] for row in figures["growth"][1:])
-
-
-@pytest.mark.parametrize("kind", optimizer.KINDS)
-def test_shards_and_dtensors_take_the_same_optimizer_steps(ranks, kind):
-    runs = {(kind, name): ranks.run(optimizer.measure, CPU, name, kind, 3, 2)[:1] for name in optimizer.SYSTEMS}
-    losses = runs[kind, "dtensor"][0]["losses"]
-    assert losses[-1] < losses[0]
-    assert runs[kind, "sharded"][0]["losses"] == pytest.approx(losses, rel=1e-5)
-    assert optimizer.show(optimizer.summarize(runs)[-1])["both / DTensor's"] == "1.00"

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import sharded
-from benchmarks import muon as benchmark
 from sharded.optim import muon
 
 WIDTHS = (5, 9, 2, 7, 7, 1)  # Tall, wide and square matrices, some with fewer rows than there are ranks.
@@ -54,9 +53,3 @@ def test_a_complex_matrix_is_refused():
     weight.grad = torch.ones_like(weight)
     with pytest.raises(ValueError, match="Muon takes real matrices"):
         sharded.optim.Muon([weight]).step()
-
-
-def test_the_benchmark_times_both_and_finds_the_same_weights(ranks):
-    outcome, _ = ranks.run(benchmark.measure, torch.device("cpu"), layers=1, width=8, rounds=2)
-    assert outcome["difference"] == 0
-    assert [len(result["seconds"]) for result in outcome["results"].values()] == [2, 2]
