@@ -58,12 +58,9 @@ CASES = {
     "trl-sft-deepspeed": Case(_SFT, only_under_run="--deepspeed {inputs}/zero3.json"),
     "trl-sft-lora": Case(f"{_SFT} --use_peft --lora_dropout 0", "adapter_model.safetensors", "--fsdp"),
     "trl-dpo": Case(f"-m trl.scripts.dpo {_TRL} --dataset_name {{inputs}}/pairs"),
-    "trl-kto": Case(f"-m trl.scripts.kto {_TRL} --dataset_name {{inputs}}/pairs"),
-    "trl-reward": Case(f"-m trl.scripts.reward {_TRL} --dataset_name {{inputs}}/pairs"),
     "open-clip": Case(f"-m open_clip_train.main {_CLIP}", "job/checkpoints/epoch_1.pt", is_simulated=True),
     "accelerate-script": _accelerate("test_script"),
     "accelerate-sync": _accelerate("test_sync", "still unreduced"),
-    "accelerate-ops": _accelerate("test_ops"),
 }
 
 

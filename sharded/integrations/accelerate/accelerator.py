@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -172,6 +173,10 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         """Ranks may run other numbers of forwards and backwards in here, but all must take the same optimizer steps."""
         samplers = [getattr(loader, "batch_sampler", None) for loader in self._dataloaders]
         before = [(one, one.even_batches) for one in samplers if one is not None and hasattr(one, "even_batches")]
+        if even_batches is not None and len(before) < len(samplers):
+            warnings.warn(
+                "even_batches is only supported for map-style datasets, so some loaders ignore it.", stacklevel=3
+            )
         wrappers = (sharded_wrapper(one) for one in joinables if isinstance(one, nn.Module))
         wrapper = next(filter(None, wrappers), None)  # One model's `join` serves all.
         try:

@@ -29,8 +29,9 @@ _DEFAULT_CLIPPING = 1.0  # What accelerate makes of "auto".
 def stand_in_for(cls: type) -> type:
     if issubclass(cls, StandIn):
         return cls
-    bases = (StandIn,) if cls in (Accelerator, ShardedAccelerator) else (cls, StandIn)
-    return type(cls.__name__, bases, {"__module__": cls.__module__})
+    if cls in (Accelerator, ShardedAccelerator):
+        return StandIn
+    return type(cls.__name__, (cls, StandIn), {"__module__": cls.__module__})
 
 
 class StandIn(ShardedAccelerator):
@@ -97,6 +98,10 @@ class StandIn(ShardedAccelerator):
     @overrides(Accelerator)
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
         models = [one for one in joinables if isinstance(one, ddp.DistributedDataParallel)]
+        if not any(isinstance(one, nn.Module) and common.is_sharded(one) for one in joinables):
+            with Accelerator.join_uneven_inputs(self, joinables, even_batches):
+                yield
+            return
         with super().join_uneven_inputs([] if models else joinables, even_batches):
             with joining.Join(models) if models else contextlib.nullcontext():
                 yield
