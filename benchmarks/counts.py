@@ -155,7 +155,10 @@ def main(argv: list[str] | None = None) -> None:
         "bytes sent a parameter": "{sent:.2f}",
         "bytes across nodes a parameter": "{across:.2f}",
     }
-    labels = ["W", "blocks", "system"] if args.micro_batches == [1] else ["W", "blocks", "micro-batches", "system"]
+    labels = ["W", "blocks", "system"]
+    if args.micro_batches != [1]:  # The plain model then adds up whole gradients, so kernels no longer compare with it.
+        labels.insert(2, "micro-batches")
+        columns = dict(list(columns.items())[-2:])
     formats = {name: f"{{{name}}}" for name in labels} | columns
     print(report.table([{title: form.format(**row) for title, form in formats.items()} for row in rows]))
     report.write_json(args.json, counts=rows)

@@ -27,7 +27,7 @@ COUNTS = (
     "sends 6 bytes a parameter, as the next table shows."
 )
 ACROSS = (
-    "The same counts for a whole optimizer step on four nodes. The last column is what one node exchanges with the "
+    "The bytes of a whole optimizer step on four nodes. The last column is what one node exchanges with the "
     "others. `sharded-3-cache` has a [`node_cache`](nodes.md) that holds the model, and puts off its sums. "
     "`sharded-3-float32` has `reduce_dtype=torch.float32`. `fsdp2-bf16` is FSDP2's default, which sums in bfloat16. "
     "`fsdp2-node` adds `reshard_after_forward=8`, which is its least traffic with the state sharded over all ranks."
@@ -82,7 +82,7 @@ EXPERTS = (
 )
 
 SECTIONS = {
-    "counts": Section("Counts", "counts --worlds 8 64", 0, COUNTS),
+    "counts": Section("Counts", "counts --worlds 8 32 --models 1024x8 2048x8", 0, COUNTS),
     "across": Section(
         "Bytes across nodes",
         "counts --worlds 32 --models 1024x8 --micro-batches 1 4 "
