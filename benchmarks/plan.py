@@ -43,19 +43,19 @@ CASES = {
     "reference": Case("--reference", {}),
     "lora": Case("--lora 8", _lora()),
     "qlora": Case("--lora 8 --4bit", _lora() | {"quantization_config": _NF4}),
-    "chunks": Case("--chunk-tokens 100", {"chunk_tokens": 100}, 400),
+    "chunks": Case("--chunk-tokens 40", {"chunk_tokens": 40}, 128),
     "split-chunks": Case(
-        "--context-parallel 2 --chunk-tokens 100 --recompute --param-dtype bf16",
-        {"context_parallel": 2, "chunk_tokens": 100, "recompute": True, "param_dtype": torch.bfloat16},
-        800,
+        "--context-parallel 2 --chunk-tokens 40 --recompute --param-dtype bf16",
+        {"context_parallel": 2, "chunk_tokens": 40, "recompute": True, "param_dtype": torch.bfloat16},
+        256,
     ),
 }
 # On CPU ranks nothing is offloaded, so the tests run these on the simulated device.
 DEVICE_CASES = {
     "offloaded": Case("--offload-activations", {"offload_activations": True}, 128),
     "all-three": Case(
-        "--context-parallel 2 --chunk-tokens 100 --recompute --offload-activations",
-        {"context_parallel": 2, "chunk_tokens": 100, "recompute": True, "offload_activations": True},
+        "--context-parallel 2 --chunk-tokens 40 --recompute --offload-activations",
+        {"context_parallel": 2, "chunk_tokens": 40, "recompute": True, "offload_activations": True},
         256,
     ),
 }
