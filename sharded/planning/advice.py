@@ -33,6 +33,7 @@ CHOSEN = {
 
 MAX_BATCH, MAX_LENGTH = 2**20, 2**30
 STATE = "weights", "gradients", "optimizer"
+_NEVER_TAKEN_AWAY = {"context_parallel", "chunk_tokens"}  # One decides the global batch, and the other costs little.
 _CHUNK_TOKENS = 4096, 2048, 1024, 512, 256, 128
 Options = dict[str, Any]
 
@@ -50,8 +51,7 @@ class Search:
         self._length, self._capacity, self._host_room = length, capacity, host_room
         self._simulate = functools.cache(lambda batch, length, items: simulate(batch, length, dict(items)))
         self.given = {name: value for name, value in given.items() if value != CHOSEN[name]}
-        # A split decides the global batch, and chunks cost little. So the search adds those, but takes neither away.
-        self._kept = {name: self.given[name] for name in ("context_parallel", "chunk_tokens") if name in self.given}
+        self._kept = {name: one for name, one in self.given.items() if name in _NEVER_TAKEN_AWAY}
 
     def forecast(self, batch: int, options: Options, length: int | None = None) -> Forecast:
         return self._simulate(batch, length or self._length, tuple((CHOSEN | options).items()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded.planning.timeline import Timeline
-from sharded.runtime.host_memory import HostMemory, block_sizes
+from sharded.runtime.host_memory import HOST_MEMORY, HostMemory, block_sizes
 from sharded.runtime.long_context import chunking, chunks, offloading
 
 _SIMULATED_CHUNKS = 3
@@ -43,12 +43,14 @@ class SimulatedHostMemory(HostMemory):
 
 @contextlib.contextmanager
 def simulating() -> Iterator[SimulatedHostMemory]:
-    memory, stock = SimulatedHostMemory(), (offloading.HOST_MEMORY, chunks.in_chunks)
-    offloading.HOST_MEMORY, chunks.in_chunks = memory, functools.partial(_in_few_chunks, chunks.in_chunks)
+    memory, stock = SimulatedHostMemory(), chunks.in_chunks
+    vars(offloading).update(HOST_MEMORY=memory)
+    vars(chunks).update(in_chunks=functools.partial(_in_few_chunks, stock))
     try:
         yield memory
     finally:
-        offloading.HOST_MEMORY, chunks.in_chunks = stock
+        vars(offloading).update(HOST_MEMORY=HOST_MEMORY)
+        vars(chunks).update(in_chunks=stock)
 
 
 def _in_few_chunks(stock: Any, function: Callable[..., Tensor], tensors: Sequence[Tensor], size: int) -> Tensor:
@@ -58,7 +60,7 @@ def _in_few_chunks(stock: Any, function: Callable[..., Tensor], tensors: Sequenc
     skipped = count - last - _SIMULATED_CHUNKS * size
     if skipped <= size or len(tensors) > 2:  # Those of experts exchange tokens, which is to be counted.
         return stock(function, tensors, size)  # type: ignore[no-any-return]
-    forms = []
+    forms: list[tuple[torch.Size, torch.dtype]] = []
 
     def run(*chunk: Tensor) -> Tensor:
         if len(chunk[0]) > size:

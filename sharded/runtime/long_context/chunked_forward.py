@@ -111,7 +111,7 @@ def _in_chunks(moment: chunks.Moment, forward: Callable[..., Tensor], args: tupl
         with moment.restored():
             return forward(*rows) if len(in_front) == 1 else forward(rows[0].unsqueeze(0)).squeeze(0)
 
-    return chunks.in_chunks(run, [one.flatten(0, -2) for one in args], size).unflatten(0, in_front)
+    return torch.unflatten(chunks.in_chunks(run, [one.flatten(0, -2) for one in args], size), 0, in_front)
 
 
 def _is_in_a_custom_function() -> bool:

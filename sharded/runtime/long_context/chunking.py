@@ -104,7 +104,8 @@ def heads_of(root: nn.Module) -> list[nn.Module]:
         return [one for one in named if isinstance(one, nn.Module) and has_forward(one)]
     embeddings = [module for module in root.modules() if isinstance(module, nn.Embedding)]
     sizes = {embedding.num_embeddings for embedding in embeddings}
-    return [one for one in root.modules() if isinstance(one, nn.Linear) and one.out_features in sizes][-1:]
+    fitting: list[nn.Module] = [m for m in root.modules() if isinstance(m, nn.Linear) and m.out_features in sizes]
+    return fitting[-1:]
 
 
 def _may_be_tokenwise(module: nn.Module) -> bool:

@@ -132,7 +132,7 @@ class DeferredLogits(Deferred):
             with torch.set_grad_enabled(recipe.differentiable):
                 self._state = recipe.make_whole()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._state) if isinstance(self._state, Tensor) else f"DeferredLogits({list(self.shape)})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -239,7 +239,7 @@ def _split_index(index: Any, dims: int) -> tuple[Any, slice] | None:
         return None
     at = items.index(...) if ... in items else len(items)
     before, after = items[:at], items[at + 1 :]
-    *of_tokens, of_classes = *before, *[slice(None)] * (dims - len(before) - len(after)), *after
+    *of_tokens, of_classes = before + [slice(None)] * (dims - len(before) - len(after)) + after
     return (tuple(of_tokens), of_classes) if type(of_classes) is slice and len(of_tokens) == dims - 1 else None
 
 
