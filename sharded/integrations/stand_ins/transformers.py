@@ -45,7 +45,7 @@ def _mapping(value: Any, name: str) -> dict[str, Any]:
 
 
 @functools.cache
-def stand_in_for(cls: Any) -> type:
+def stand_in_for(cls: Any) -> Any:
     from sharded.integrations.transformers import shard_trainer  # Not for a script that only makes the arguments.
 
     if issubclass(cls, StandIn):
