@@ -2,6 +2,7 @@
 
 collecting    every rank's totals, from its service thread
 times         from those to a step's phases and waits, and the slowest rank
+leaks         memory that grows from step to step
 flops         the arithmetic of a step, and what the device could do
 figures       the result, as attributes, as a dict and as a table
 advice        its last line

@@ -39,13 +39,15 @@ def advise(report: Report, model: Model, recurring: set[str], times: Times | Non
             f"Memory on rank {report.growing_rank} grows by {format_bytes(report.memory_growth)} in each step. "
             "Look for tensors that the loop keeps, and keep their .item() or .detach().cpu() instead."
         )
+    if max(times.least_phases["between"], times.late) > times.step / 2:
+        recurring = recurring - {"plan_misses"}  # Prefetching would gain less than a faster loader or rank.
     for name, cure in _FOR_SLOW_PATHS.items():
         if name in recurring:
             return cure
     costs = report.waits | {phase: times.least_phases[phase] for phase in ("between", "optimizer")}
     worst = max(costs, key=costs.__getitem__)
     if costs[worst] < NOTABLE_SHARE * times.step:
-        return "The device is busy with the model. If memory allows, recompute less with activation_budget=."
+        return f"The device is busy with the model. {_for_computing(model)}"
     if worst == "ranks":
         return _for_late_ranks(report, model, times.agreeing)
     if worst == "between":
@@ -65,6 +67,16 @@ def advise(report: Report, model: Model, recurring: set[str], times: Times | Non
     if worst == "other_collectives":
         return "Small collectives hold the step up. Log fewer norms, and pass sync_buffers=False if no buffer changes."
     return f"The link is too slow to hide the {worst}. {_for_traffic(model, worst)}"
+
+
+def _for_computing(model: Model) -> str:
+    if model.options.activation_budget is not None:
+        return "If memory allows, recompute less with a higher activation_budget=."
+    if memory.is_recomputed(model):
+        return "If memory allows, recompute less: pass activation_budget= in the place of recomputing every unit."
+    if memory.computes_in_full_precision(model):
+        return "Unless it runs under autocast, compute in 16 bits with param_dtype=torch.bfloat16."
+    return "Sharding costs it little. Try torch.compile on its blocks, or a larger batch."
 
 
 def _for_late_ranks(report: Report, model: Model, agreeing: float) -> str:

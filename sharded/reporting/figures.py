@@ -47,7 +47,7 @@ class Report(Mapping[str, Any]):
     memory_after_forward: dict[str, int] | None = None  # After the training forward that left the most in use.
     peak_memory: int | None = None  # The most that any rank's allocator has had in use,
     fullest_rank: int | None = None  # and on which.
-    memory_growth: int = 0  # The bytes that a typical step leaves behind, on the rank where that is most,
+    memory_growth: int = 0  # The bytes that each step steadily adds, on the rank where that is most,
     growing_rank: int | None = None  # and which that is.
     step_seconds: float | None = None
     phases: dict[str, float] = field(default_factory=dict)  # The time outside waits, by the keys of `PLACES`.

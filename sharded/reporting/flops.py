@@ -17,14 +17,20 @@ from sharded import torch_internals
 
 # The makers' figures for dense bfloat16, or float16 where a device lacks that. The first pattern that matches is taken.
 PEAK_TERAFLOPS = {
-    "H100 NVL|H200 NVL": 835,
-    "H100 PCIe": 756,
-    "H100|H200|GH200": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
+    "(H100|H200|H800) NVL": 835,
+    "(H100|H800) PCIe": 756,
+    "H100|H200|H800|GH200": 989,
+    "H20": 148,
+    "GB200|GB300": 2500,
+    "B200|B300": 2250,
+    "A100|A800": 312,
+    "A10": 125,
     "L40S": 362,
+    "L40": 181,
     "L4": 121,
+    "T4": 65,
+    "V100S": 130,
+    "V100-PCIE": 112,
     "V100": 125,
     "MI300X|MI325X": 1307,
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import statistics
 import weakref
 from collections.abc import Mapping
@@ -19,10 +18,10 @@ from sharded.reporting import flops
 from sharded.reporting.advice import advise
 from sharded.reporting.collecting import collect, ranks_of
 from sharded.reporting.figures import SLOW_PATHS, Report
+from sharded.reporting.leaks import Leaks
 from sharded.reporting.times import Window, times_of
 from sharded.runtime import Model, memory
 
-_STEPS_FOR_A_TREND = 4
 _REPORTERS: weakref.WeakKeyDictionary[Model, Reporter] = weakref.WeakKeyDictionary()
 
 
@@ -49,6 +48,7 @@ class Reporter:
     def __init__(self) -> None:
         self._name, self._step = "", 0
         self._last: dict[int, Totals] = {}
+        self._leaks = Leaks()
 
     def report(self, module: nn.Module, optimizer: Optimizer | None = None, peak_flops: float | None = None) -> Report:
         model = state_of(module, "report")
@@ -57,6 +57,8 @@ class Reporter:
         answers, last = collect(model, step), {} if is_first else self._last
         windows = {rank: Window(last[rank], answer.totals) for rank, answer in answers.items() if rank in last}
         steps = 0 if is_first else step - self._step
+        if is_first:
+            self._leaks = Leaks()
         self._name, self._step = model.unique_name, step
         self._last = {rank: answer.totals[-1] for rank, answer in answers.items()}
 
@@ -70,7 +72,7 @@ class Reporter:
         if steps and windows:
             recurring, times = _recurring(windows), times_of(windows, steps)
             added = [window.added("counts") for window in windows.values()]
-            found |= _growth(windows) | _speed(module, added, times.step * steps, peak_flops)
+            found |= self._leaks.find(windows) | _speed(module, added, times.step * steps, peak_flops)
             found |= {
                 "memory_after_forward": model.progress.take_fullest(),
                 "step_seconds": times.step,
@@ -102,18 +104,6 @@ def _recurring(windows: Mapping[int, Window]) -> set[str]:
         steps = [counts for step, counts in window.by_step("counts").items() if step > 1]
         found |= {name for name in SLOW_PATHS if 2 * sum(counts[name] > 0 for counts in steps) > len(steps)}
     return found
-
-
-def _growth(windows: Mapping[int, Window]) -> dict[str, int]:
-    """The median, so that a step that makes the optimizer's state does not look like a leak."""
-    found = []
-    for rank, window in windows.items():
-        steps = max(window.recent[-1].step - window.first.step, _STEPS_FOR_A_TREND)
-        sizes = [totals.counts["allocated"] for totals in window.recent[-steps - 1 :]]
-        if len(sizes) > _STEPS_FOR_A_TREND:
-            found.append((statistics.median_low(end - start for start, end in itertools.pairwise(sizes)), rank))
-    growth, rank = max(found, default=(0, 0))
-    return {"memory_growth": growth, "growing_rank": rank} if growth > 0 else {}
 
 
 def _speed(module: nn.Module, added: list[Any], seconds: float, peak: float | None) -> dict[str, float | None]:

@@ -112,6 +112,14 @@ def computes_in_full_precision(model: ModelState) -> bool:
     return 2 * wide > sum(size for _, size in sizes)
 
 
+def is_recomputed(model: ModelState) -> bool:
+    """Whether some module is, by this library or by transformers. A call of torch's `checkpoint` cannot be seen."""
+    return any(
+        getattr(vars(module).get("forward"), "runs_again", False) or vars(module).get("gradient_checkpointing") is True
+        for module in model.tree.alive().values()
+    )
+
+
 def _held_by(model: ModelState, known: Iterable[Optimizer]) -> dict[str, list[Any]]:
     params = [*model.params, *model.ignored]
     root, ids = model.tree.alive().get(""), set(map(id, params))

@@ -30,7 +30,7 @@ def _advice(model: ModelState, sizes: dict[str, int]) -> list[str]:
     state = sizes["weights"] + sizes["gradients"] + sizes["optimizer"] - unreduced
     kinds = {
         "activations": (sizes["activations"], _for_activations(model)),
-        "weights, gradients and optimizer": (state, _for_state(model)),
+        "weights, gradients and optimizer": (state, _for_state(model, state)),
         "whole gradients": (unreduced, ["accumulating without no_sync(), which keeps gradients sharded"]),
         "gathered": (sizes["gathered"], _for_wholes(model)),
         "node_cache": (sizes["node_cache"], ["a lower node_cache="]),
@@ -41,19 +41,20 @@ def _advice(model: ModelState, sizes: dict[str, int]) -> list[str]:
             ["ending other programs on the device", "fewer process groups"],
         ),
     }
-    # The allocation that has failed is in none of the sizes, and may be the largest of all.
+    # The allocation that has failed is in none of the sizes. It is at least as large as what is free.
     failed = "weights, gradients and optimizer" if model.coordinator.door.is_stepping else "activations"
     least = NOTABLE_SHARE * sum(size for size, _ in kinds.values())
+    kinds[failed] = kinds[failed][0] + sizes["free"], kinds[failed][1]
     notable = sorted((kind for kind in kinds if kind == failed or kinds[kind][0] > least), key=lambda k: -kinds[k][0])
     return [f"  {kind}: {'; '.join(kinds[kind][1])}" for kind in notable]
 
 
 def _for_activations(model: ModelState) -> list[str]:
     options, cures = model.options, []
-    if options.activation_budget is None:
-        cures.append("recompute=True or activation_budget=, unless blocks are recomputed already")
-    else:
+    if options.activation_budget is not None:
         cures.append("a lower activation_budget=")
+    elif not memory.is_recomputed(model):
+        cures.append("recompute=True or activation_budget=")
     if options.chunk_tokens is None:
         cures.append("chunk_tokens=4096, if the logits are large")
     if not options.offload_activations:
@@ -65,9 +66,13 @@ def _for_activations(model: ModelState) -> list[str]:
     return [*cures, "a smaller batch, with accumulation"]
 
 
-def _for_state(model: ModelState) -> list[str]:
+def _for_state(model: ModelState, size: int) -> list[str]:
     cures = ["more ranks" if len(model.placement.grid.replicas) == 1 else "a larger shard_size=, for fewer replicas"]
-    cures.append("an 8-bit optimizer through sharded.optim.elementwise")
+    frozen = [param.local for param in model.params if not param.requires_grad]
+    if 2 * sum(rows.nbytes for rows in frozen) < size or model.coordinator.door.is_stepping:
+        cures.append("an 8-bit optimizer through sharded.optim.elementwise")
+    elif 2 * sum(rows.nbytes for rows in frozen if rows.element_size() > 1) >= size:
+        cures.append("frozen weights in 4 bits, with quantization_config=")
     return cures if model.options.offload else [*cures, "offload=True"]
 
 

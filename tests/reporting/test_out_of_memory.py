@@ -135,8 +135,25 @@ def test_the_advice_names_the_option_that_holds_the_memory(ranks, options, syncs
         loop.steps(1)
         return advice_in(caught.value)
 
-    for advice in ranks.on("sim").run(program):
-        assert any(cure in line for line in advice[:2]), advice
+    for failed, *held in ranks.on("sim").run(program):  # The allocation that fails is larger than all that is held.
+        assert failed.startswith("  activations") and any(cure in line for line in held[:2]), held
+
+
+def test_the_advice_counts_the_failed_allocation_and_names_no_cure_that_would_change_nothing(ranks):
+    def program():
+        module = nn.Sequential(*network(), nn.Linear(16, 4096).requires_grad_(False))
+        loop = Loop(module, units=list("01234"), recompute=True)
+        loop.steps(1)
+        gc.collect()
+        with limit_of(2 * MIB), loop.model[1].register_forward_hook(lambda *_: allocate(4 * MIB)):
+            with pytest.raises(torch.OutOfMemoryError) as caught:
+                loop.model(loop.tokens)
+        loop.steps(1)
+        return advice_in(caught.value)
+
+    for first, *others in ranks.on("sim").run(program):
+        assert first.startswith("  activations: chunk_tokens=")
+        assert any("4 bits" in line and "8-bit optimizer" not in line for line in others), others
 
 
 @pytest.mark.parametrize("options", [{"recompute": True}, {"offload": True}], ids=str)

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import random
 import socket
 import time
 from unittest import mock
@@ -18,8 +19,11 @@ from sharded.comm.channel import TcpChannel
 from sharded.comm.offload import CopyStream
 from sharded.comm.transfer import CopyWait
 from sharded.comm.transports import Collectives
-from sharded.coordinator.step_log import KEPT_STEPS
+from sharded.coordinator.step_log import KEPT_STEPS, Totals
 from sharded.reporting import collecting, flops
+from sharded.reporting.advice import advise
+from sharded.reporting.leaks import Leaks
+from sharded.reporting.times import Times, Window
 from sharded.runtime import model_of
 from sharded.runtime.long_context import offloading
 from tests import simulator
@@ -257,7 +261,9 @@ def test_a_leak_is_found_with_its_rank(ranks):
         loop, kept = Loop(), []
         sharded.report(loop.model)
         loop.steps(5)
-        healthy = sharded.report(loop.model)
+        healthy, loop = sharded.report(loop.model), Loop()
+        sharded.report(loop.model)
+        sharded.all_reduce(loop.model, 0)
         loop.steps(5, before=lambda: kept.append(torch.empty(MIB * loop.rank, dtype=torch.uint8, device="sim")))
         return healthy, sharded.report(loop.model)
 
@@ -266,6 +272,38 @@ def test_a_leak_is_found_with_its_rank(ranks):
         assert (leaking.memory_growth, leaking.growing_rank) == (MIB, 1)
         assert "rank 1 grows by 1.0 MiB" in leaking.advice
         assert healthy.memory_after_forward["gathered"] > 0 and healthy.memory_after_forward["activations"] > 0
+
+
+@pytest.mark.parametrize("leak", [0, 10 * MIB])
+@pytest.mark.parametrize("every", [8, 100])
+def test_batches_of_varying_size_are_no_leak_and_do_not_hide_one(leak, every):
+    """The last batch's logits take up to 1 GiB at the end of a step, on each of eight ranks."""
+    draws, leaks, found = random.Random(0), Leaks(), []
+    totals = [
+        [
+            Totals(step, {}, {}, {"allocated": draws.randrange(1024 * MIB) + step * leak * (rank == 5)})
+            for step in range(30 * every + 1)
+        ]
+        for rank in range(8)
+    ]
+    for step in range(every, 30 * every + 1, every):
+        recent = slice(max(0, step - KEPT_STEPS), step + 1)
+        found.append(leaks.find({rank: Window(own[step - every], own[recent]) for rank, own in enumerate(totals)}))
+    if leak:
+        assert found[-1] == {"memory_growth": pytest.approx(leak, rel=0.2), "growing_rank": 5}
+    else:
+        assert not any(found)
+
+
+def test_a_busy_device_is_told_to_recompute_less_only_if_it_recomputes(ranks):
+    def program():
+        choices = {}, {"recompute": True}, {"param_dtype": torch.bfloat16}
+        models = [Loop(**options).model for options in choices]
+        times = Times(1.0, {}, {"between": 0, "optimizer": 0}, {}, {}, 0, 0, 0, "model")
+        return [advise(sharded.Report(1, 0, 2, {}), model_of(model.module), set(), times) for model in models]
+
+    plain, recomputed, narrow = ranks.on("sim").run(program)[0]
+    assert "param_dtype=" in plain and "activation_budget=" in recomputed and "torch.compile" in narrow
 
 
 def test_what_goes_the_slow_way_is_counted_and_gets_the_advice(ranks):
@@ -348,7 +386,10 @@ def test_the_flops_of_a_transformers_model_are_those_that_torch_counts(name):
         ("NVIDIA H100 80GB HBM3", 989e12),
         ("NVIDIA H100 PCIe", 756e12),
         ("NVIDIA A100-SXM4-80GB", 312e12),
-        ("NVIDIA L40", None),
+        ("Tesla V100-PCIE-32GB", 112e12),
+        ("NVIDIA GB300", 2500e12),
+        ("NVIDIA H20", 148e12),
+        ("NVIDIA RTX A1000", None),
     ],
 )
 def test_a_devices_peak_is_known_by_its_name(name, peak):
