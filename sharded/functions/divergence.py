@@ -28,7 +28,8 @@ def detect_nonfinite(model: nn.Module) -> AbstractContextManager[None]:
 def grad_norms(model: nn.Module, norm_type: float = 2.0) -> dict[str, Tensor]:
     """The norm of each parameter's gradient by its name, with one collective for all. Every rank should call this.
 
-    The norms stay on the gradients' device, so the host does not wait. Parameters without a gradient are left out.
+    The norms stay on the device, so the host does not wait, and under `offload` all are on the CPU. Parameters without
+    a gradient are left out.
 
     Example:
         norms = sharded.grad_norms(model)
@@ -51,4 +52,6 @@ def grad_norms(model: nn.Module, norm_type: float = 2.0) -> dict[str, Tensor]:
             types = {shard.dtype for shard in shards.values()}
             dtype = functools.reduce(torch.promote_types, types) if len(types) > 1 else None
             norms |= zip(shards, reductions.norms(list(shards.values()), norm_type, dtype), strict=True)
-    return {name: norms[name] for name in grads}
+    # Under offload, only the parameters in `ignore=` have their gradients on the device.
+    is_on_host = any(norm.is_cpu for norm in norms.values())
+    return {name: norms[name].cpu() if is_on_host else norms[name] for name in grads}

@@ -25,6 +25,7 @@ from sharded.coordinator import Coordinator, collectives
 from sharded.errors import ShardedError
 from sharded.isolation import Isolated
 from sharded.runtime.gradients import ensure_gradient, zeros_like
+from sharded.runtime.memory import unreduced_sums
 from sharded.runtime.node import OUTDATED_GRAPH, Gathered
 from sharded.runtime.repeats import Repeats
 from sharded.runtime.state import ModelState
@@ -134,6 +135,8 @@ class Backward:
         self.repeats.begin(gathers)
         for model in list(self.models.values()):
             model.wholes.invalidate_if_aliased()
+            if model.nonfinite.is_finite and not _holds_unreduced_gradients(model):
+                model.nonfinite.forget()  # What was checked under `no_sync` has been zeroed since.
         in_order = sorted({gathered.model for gathered in gathers}, key=lambda model: model.id)
         self._reducing = next((model for model in in_order if model.gradients.syncing), None)
         # Backwards share a plan when they go back through the same forwards, with the same weights to train.
@@ -320,6 +323,10 @@ class Backward:
                 grads[at] = torch.zeros_like(tensor) if grads[at] is None else grads[at].clone()
                 collectives.average(coordinator, model.placement.device, [grads[at]])
         return grads
+
+
+def _holds_unreduced_gradients(model: ModelState) -> bool:
+    return bool(unreduced_sums(model)) or any(param.grad is not None for param in model.ignored)
 
 
 def _accumulates(leaf: Any) -> bool:

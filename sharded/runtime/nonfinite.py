@@ -72,7 +72,12 @@ class Nonfinite:
         ranks = [rank for rank, one in findings.items() if not one[0]] or list(findings)
         rank = min(ranks, key=findings.__getitem__)
         _, _, name, affected, checked = findings[rank]
-        if affected == checked:
+        if len(ranks) == self._coordinator.size > 1:
+            extent = (
+                "That is every rank, so look for weights that are too large or not finite. If a GradScaler scales the "
+                "loss, its overflows are normal: leave detect_nonfinite out, so that it can lower the scale."
+            )
+        elif affected == checked:
             extent = f"All {checked} gradients on rank {rank} are affected, so look at its batch and its loss."
         else:
             extent = f"{affected} of {checked} gradients on rank {rank} are affected, so look at that layer."

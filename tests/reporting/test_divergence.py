@@ -70,6 +70,35 @@ def test_it_sees_no_sync_ignored_parameters_and_a_context_on_one_rank(ranks):
     assert ranks.on("sim").run(program) == [((0,), (1,), "3.weight", 1)] * 2
 
 
+def test_zeroed_gradients_are_not_held_against_the_next_backward_and_bad_weights_are_not_a_layers_fault(ranks):
+    def program():
+        loop = Loop()
+        with sharded.detect_nonfinite(loop.model):
+            with loop.model.no_sync():
+                spoil(1)(loop.model(loop.tokens).sum()).backward()
+            loop.optimizer.zero_grad()
+            loop.steps(1)
+            with loop.model.no_sync():
+                spoil(1)(loop.model(loop.tokens).sum()).backward()
+                loop.backward()
+        assert caught_in(loop.model, loop.backward).ranks == (1,)
+        loop.model[1][0].weight.data.fill_(math.nan)
+        return str(caught_in(loop.model, loop.backward))
+
+    for message in ranks.on("sim").run(program):
+        assert "every rank" in message and "GradScaler" in message and "that layer" not in message
+
+
+def test_under_offload_the_norms_of_ignored_parameters_stack_with_the_others(ranks):
+    def program():
+        loop = Loop(ignore=["3"], units=list("012"), offload=True)
+        loop.backward()
+        expected = [param.grad.norm().item() for param in loop.model.parameters()]
+        assert torch.stack(list(sharded.grad_norms(loop.model).values())).tolist() == pytest.approx(expected)
+
+    ranks.on("sim").run(program)
+
+
 @pytest.mark.parametrize("world", [1, 3])
 def test_it_works_on_any_number_of_cpu_ranks_and_reaches_one_that_waits_in_join(ranks, world):
     def program():
