@@ -43,6 +43,7 @@ class _Reduced:
     capturing: bool  # For `torch.autograd.grad`, which leaves `.grad` alone.
     watched: int  # The parameters that have hooks on some rank, as bits. Those may read this backward's gradient alone.
     got: int = 0  # The parameters that this rank had a gradient for, as bits.
+    handed_in: int = 0  # Those with an earlier sum for which it has asked for a reduce, as bits.
     rows: dict[int, Tensor] = field(default_factory=dict)
     # Parameters whose `.grad` autograd itself adds zeros to, perhaps on another thread. Their rows wait for the close.
     direct: set[int] = field(default_factory=set)
@@ -95,16 +96,17 @@ class Gradients:
         """False inside `no_sync()`."""
         return self._syncing.among_holders
 
+    @property
+    def _node_sums(self) -> dict[int, Tensor]:
+        return {} if self._node_cache is None else self._node_cache.sums
+
     def follow(self, earlier: Gradients) -> None:
         """Take over the sums that are waiting in the model's last layout."""
         indices = {id(param): index for index, param in enumerate(self._params)}
         moved = {old: indices[id(param)] for old, param in enumerate(earlier._params) if id(param) in indices}
         self._summed = {moved[index] for index in earlier._summed if index in moved}
         self._deferred = {moved[index] for index in earlier._deferred if index in moved}
-        if self._node_cache is not None and earlier._node_cache is not None:
-            self._node_cache.sums = {
-                moved[index]: one for index, one in earlier._node_cache.sums.items() if index in moved
-            }
+        self._node_sums.update({moved[index]: one for index, one in earlier._node_sums.items() if index in moved})
         if earlier._unaveraged:
             self._unaveraged = (1 << len(self._ignored)) - 1
 
@@ -175,6 +177,7 @@ class Gradients:
                         "gradient the hook would see too. Register it before the first backward of a step."
                     )
                 reduced.got |= 1 << index  # Even if it was zeroed, the others must learn that it is not None.
+                reduced.handed_in |= 1 << index
                 if (total := grad.alias_state.unreduced) is not None and total is not _DEFERRED:
                     grad.alias_state.unreduced = _DEFERRED if index in self._deferred else None
                     grads[at] = total if whole is None else total.add_(whole)
@@ -217,8 +220,7 @@ class Gradients:
         """A gradient that the user has zeroed is no longer deferred."""
         if not _is_unreduced(self._params[index]):
             self._deferred.remove(index)
-            if self._node_cache is not None:
-                self._node_cache.sums.pop(index, None)
+            self._node_sums.pop(index, None)
 
     def start(self, batch: BoundBatch) -> Stages[None]:
         """All ranks go through the same stages, also those that have nothing to add or whose backward has failed."""
@@ -270,7 +272,10 @@ class Gradients:
         if (home := self._coordinator.home.stream) is not None:
             record_on(home, totals)  # The experts may have run on another stream.
         if self._completes and self._replicated:
-            self._include_deferred(indices, totals)
+            # Experts that an earlier backward gathered may have node's sums. Those wait for a reduce of their own.
+            included = {index: own for index, own in zip(indices, totals, strict=True) if index not in self._node_sums}
+            self._include_deferred(list(included), list(included.values()))
+            included.clear()
             yield self._average_among_replicas(totals)
         totals = [total.to(shard.dtype) for total, shard in zip(totals, shards, strict=True)]
         if (stream := self._placement.stream_for(shards)) is not None:
@@ -334,10 +339,10 @@ class Gradients:
         return {statement: bits for statement, bits in report.items() if bits}
 
     def _hand_in_earlier_sums(self, reduced: _Reduced) -> None:
-        """For the parameters that this backward has not reached, last unit first."""
+        """For the parameters that this backward has not reduced, last unit first."""
         due = set(self._summed)
         if self._completes and self._deferred:
-            due |= {index for index in self._deferred if not reduced.got >> index & 1}
+            due |= {index for index in self._deferred if not reduced.handed_in >> index & 1}
         units = {self._places[index][0] for index in due}
         for unit in sorted(units, key=lambda unit: unit.number, reverse=True):
             positions = [at for at, param in enumerate(unit.params) if param.requires_grad or unit.members[at] in due]
@@ -387,7 +392,7 @@ class Gradients:
             self._defer(got)
 
     def _defer(self, got: int) -> None:
-        in_node = self._node_cache.sums if self._node_cache is not None else {}
+        in_node = self._node_sums
         for index, param in enumerate(self._params):
             if got >> index & 1 and (index in in_node or (self._replicated and param.gradient is not None)):
                 self._deferred.add(index)

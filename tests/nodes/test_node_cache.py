@@ -12,6 +12,7 @@ import sharded
 from sharded.runtime import model_of
 from tests.device.test_host_waits import WIDTH, network, waits_in_a_steady_step
 from tests.experts import models as experts
+from tests.nodes.test_reduces import on_nodes
 from tests.scenarios.models import Block, Net, batch, loss_of, sgd, train, wrap
 
 ROOMY = "1MiB"
@@ -227,10 +228,15 @@ def test_rank_zero_validates_alone_whether_the_others_wait_for_it_or_not(same_as
     same_as_plain(loop)
 
 
-def test_experts_stay_in_place_while_the_other_sums_wait(same_as_plain):
+@pytest.mark.parametrize(("nodes", "options"), [("aabb", {}), ("abcd", {"shard_size": 2})], ids=str)
+def test_the_sums_of_experts_wait_with_the_others_when_one_micro_batch_has_gathered_them(same_as_plain, nodes, options):
     def loop(ctx):
-        model = ctx.wrap(experts.Mixture(4, 2), experts=[experts.Experts])
-        accumulate(ctx, model, lambda left: model(ctx.randn(3, experts.WIDTH)))
+        def loss(left):
+            return model(ctx.randn(3, experts.WIDTH), layers=(0,) if (left, ctx.rank) == (2, 1) else (0, 1))
+
+        with on_nodes(nodes) as group:
+            model = ctx.wrap(experts.Mixture(4, 2), experts=[experts.Experts], process_group=group, **options)
+        accumulate(ctx, model, loss)
 
     same_as_plain(loop)
 
