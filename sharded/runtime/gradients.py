@@ -9,6 +9,7 @@ Note [Where a gradient waits]
                         in `.grad`, until it is summed over the replicas
 
     The parameter's next reduce includes a sum under `no_sync`, and a deferred one. Until then, using `.grad` raises.
+    A backward that fails loses the sums that it has *taken*, so such a gradient goes on raising until it is zeroed.
 """
 
 from __future__ import annotations
@@ -29,11 +30,11 @@ from sharded.runtime.node_cache import NodeCache
 from sharded.runtime.unit import BoundBatch, Unit
 from sharded.schedule import Key, Report
 from sharded.tensor import LOCAL, Placement, Shard, ShardedParameter, Versions
+from sharded.tensor.base import DEFERRED, TAKEN
 from sharded.tensor.parameter import new_gradient, set_gradients
 
 Average = tuple[ShardedParameter, Tensor]  # A parameter, and this rank's rows of its averaged gradient.
 _NO_HOOKS: tuple[object, object] = {}, {}  # Neither before nor after accumulation.
-_DEFERRED = torch.zeros((), device="meta")  # In the place of a gradient's unreduced sum.
 
 
 @dataclass
@@ -44,6 +45,7 @@ class _Reduced:
     watched: int  # The parameters that have hooks on some rank, as bits. Those may read this backward's gradient alone.
     got: int = 0  # The parameters that this rank had a gradient for, as bits.
     handed_in: int = 0  # Those with an earlier sum for which it has asked for a reduce, as bits.
+    taken: set[int] = field(default_factory=set)  # Those whose earlier sums have gone into its reduces.
     rows: dict[int, Tensor] = field(default_factory=dict)
     # Parameters whose `.grad` autograd itself adds zeros to, perhaps on another thread. Their rows wait for the close.
     direct: set[int] = field(default_factory=set)
@@ -86,6 +88,7 @@ class Gradients:
         self._captured: dict[int, Shard] = {}  # By the parameter's id: the results of the last `torch.autograd.grad`.
         self._summed: set[int] = set()  # Parameters that `no_sync` has added to.
         self._deferred: set[int] = set()
+        self._lost: set[int] = set()  # Those whose sums a backward took before it failed. They may have been zeroed.
         self._unaveraged = 0  # The ignored parameters with a gradient of this rank's own, as bits.
         self._waiting: dict[Key, dict[int, Tensor | None]] = {}
         self._reduced: _Reduced | None = None
@@ -106,6 +109,7 @@ class Gradients:
         moved = {old: indices[id(param)] for old, param in enumerate(earlier._params) if id(param) in indices}
         self._summed = {moved[index] for index in earlier._summed if index in moved}
         self._deferred = {moved[index] for index in earlier._deferred if index in moved}
+        self._lost = {moved[index] for index in earlier._lost if index in moved}
         self._node_sums.update({moved[index]: one for index, one in earlier._node_sums.items() if index in moved})
         if earlier._unaveraged:
             self._unaveraged = (1 << len(self._ignored)) - 1
@@ -128,10 +132,11 @@ class Gradients:
 
     def require_reduced(self, params: list[Tensor]) -> None:
         """Before an optimizer steps `params`."""
-        if not (self._summed or self._deferred or self._unaveraged):
+        if not (self._summed or self._deferred or self._lost or self._unaveraged):
             return
         held = set(map(id, params))
-        for index in self._summed | self._deferred:
+        self._lost = {index for index in self._lost if _is_unreduced(self._params[index])}
+        for index in self._summed | self._deferred | self._lost:
             param = self._params[index]
             if id(param) in held and param.gradient is not None:
                 param.gradient.require_reduced("optimizer.step()")
@@ -150,9 +155,9 @@ class Gradients:
                 if unit.members[at] in self._deferred:
                     self._forget_if_zeroed(unit.members[at])
                 state = ensure_gradient(unit.params[at]).alias_state
-                if state.unreduced is None or state.unreduced is _DEFERRED:
+                if state.unreduced is None or state.unreduced is DEFERRED:
                     state.unreduced = whole.to(unit.sum_types[at], copy=True)
-                else:
+                elif state.unreduced is not TAKEN:
                     state.unreduced.add_(whole)
                 self._summed.add(unit.members[at])
 
@@ -178,8 +183,9 @@ class Gradients:
                     )
                 reduced.got |= 1 << index  # Even if it was zeroed, the others must learn that it is not None.
                 reduced.handed_in |= 1 << index
-                if (total := grad.alias_state.unreduced) is not None and total is not _DEFERRED:
-                    grad.alias_state.unreduced = _DEFERRED if index in self._deferred else None
+                if (total := grad.alias_state.unreduced) is not None and not total.is_meta:
+                    grad.alias_state.unreduced = TAKEN
+                    reduced.taken.add(index)
                     grads[at] = total if whole is None else total.add_(whole)
             elif whole is not None:
                 reduced.got |= 1 << index
@@ -258,6 +264,7 @@ class Gradients:
         if not self._completes or is_capturing or cache.sums.keys().isdisjoint(batch.indices):
             return (yield from buckets.average(wholes))
         sums = yield from buckets.within_node(wholes)
+        self._take_deferred(batch.indices)
         cache.move_sums_into(batch.indices, buckets.node_sums(sums))
         return (yield from buckets.across_nodes(sums))
 
@@ -293,6 +300,7 @@ class Gradients:
 
         `.grad` may also hold a part that has been averaged already. All replicas have that, so it stays the same.
         """
+        self._take_deferred(indices)
         for index, own in zip(indices, rows, strict=True):
             if index in self._deferred and self._reduced is not None and not self._reduced.capturing:
                 self._deferred.remove(index)
@@ -301,8 +309,13 @@ class Gradients:
                     if self._replicated:
                         own.add_(grad.local.to(own.device))
                         grad.local.zero_()
-                    if grad.alias_state.unreduced is _DEFERRED:
-                        grad.alias_state.unreduced = None
+
+    def _take_deferred(self, indices: list[int]) -> None:
+        if (reduced := self._reduced) is not None and not reduced.capturing:
+            for index in self._deferred.intersection(indices):
+                if (grad := self._params[index].gradient) is not None and grad.alias_state.unreduced is DEFERRED:
+                    grad.alias_state.unreduced = TAKEN
+                    reduced.taken.add(index)
 
     def _collect(self, reduced: _Reduced, indices: list[int], rows: list[Tensor]) -> None:
         """Add `rows` to `.grad` at once where that is allowed, so that accumulation holds no gradient twice."""
@@ -353,6 +366,9 @@ class Gradients:
         reduced, self._reduced = self._reduced, None
         if reduced is None:
             return None
+        for index in reduced.taken:
+            if (grad := self._params[index].gradient) is not None and grad.alias_state.unreduced is TAKEN:
+                grad.alias_state.unreduced = DEFERRED if index in self._deferred else None
         if bits := merged.get(("ignored", self._model)):
             wholes = [whole for index, whole in enumerate(self._ignored.values()) if bits >> index & 1]
             for whole in wholes:
@@ -368,6 +384,8 @@ class Gradients:
         return captured
 
     def drop(self) -> None:
+        if self._reduced is not None:
+            self._lost |= self._reduced.taken
         self._reduced, self._waiting = None, {}
 
     def _deliver(self, reduced: _Reduced, got: int, is_deferred: bool) -> None:
@@ -397,7 +415,7 @@ class Gradients:
             if got >> index & 1 and (index in in_node or (self._replicated and param.gradient is not None)):
                 self._deferred.add(index)
                 if (state := ensure_gradient(param).alias_state).unreduced is None:
-                    state.unreduced = _DEFERRED
+                    state.unreduced = DEFERRED
 
     def _through_hooks(self, rows: list[Average], watched: bool) -> list[Average]:
         """Run the hooks, last parameter first as in autograd.

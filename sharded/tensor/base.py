@@ -24,6 +24,9 @@ from sharded.tensor.versions import AliasState
 LOCAL = attrgetter("local")
 _UNREDUCED = attrgetter("alias_state.unreduced")
 
+# These stand in the place of a gradient's unreduced sum. See Note [Where a gradient waits].
+DEFERRED, TAKEN = torch.zeros((), device="meta"), torch.zeros((), device="meta")
+
 
 class ActsAsWhole(Tensor):
     """A tensor with the whole's shape and no memory. It has no `__slots__`, so a parameter can become one."""
@@ -80,6 +83,11 @@ class ShardBase(ActsAsWhole):
         return self.spec.placement.copy_stream if self.local.is_cpu else None
 
     def require_reduced(self, use: str) -> None:
+        if self.alias_state.unreduced is TAKEN:
+            raise ShardedError(
+                f"The gradient of {self.spec.name} is incomplete, so {use} cannot use it: what it had added up under "
+                "no_sync() went into a backward that has not finished. If that raised, call zero_grad() on every rank."
+            )
         if self.alias_state.unreduced is not None:
             raise ShardedError(
                 f"The gradient of {self.spec.name} is still unreduced, so {use} cannot use it: its last backward ran "

@@ -205,7 +205,7 @@ class Shard(ShardBase):
         with versions.writing([self], change, tracked=False, replaces=True):
             if is_reshaped and state.owner is not None:
                 self.grad = None
-            if state.unreduced is not None and shard.local.dtype != self.local.dtype:
+            if state.unreduced is not None and not state.unreduced.is_meta and shard.local.dtype != self.local.dtype:
                 state.unreduced = state.unreduced.to(shard.local.dtype)
             with torch_internals.without_torch_function():
                 Tensor.data.__set__(self, shard.alias())  # type: ignore[attr-defined]

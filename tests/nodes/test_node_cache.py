@@ -117,6 +117,32 @@ def test_sums_that_wait_are_dropped_by_zero_grad_and_mix_with_those_of_no_sync(s
     same_as_plain(loop)
 
 
+@pytest.mark.parametrize(("replicas_only", "shard_size"), [(True, None), (True, 2), (False, None)])
+def test_sums_that_a_failed_backward_has_lost_are_refused_until_zero_grad(same_as_plain, replicas_only, shard_size):
+    def fail(grad):
+        raise ValueError("planted")
+
+    def loop(ctx):
+        model = wrap(ctx, shard_size=shard_size)
+        optimizer = sgd(model)
+        for set_to_none in True, False:
+            with model.no_sync(**{} if ctx.plain else {"replicas_only": replicas_only}):
+                ctx.backward(loss_of(model(batch(ctx))))
+            hook = model.stem.register_forward_hook(lambda module, inputs, output: output.register_hook(fail) and None)
+            with hook, pytest.raises(ValueError, match="planted"):
+                loss_of(model(batch(ctx))).backward()
+            for context in putting_off(ctx, model), model.no_sync(), contextlib.nullcontext():
+                with context:
+                    ctx.backward(loss_of(model(batch(ctx))))
+            if not ctx.plain:
+                with pytest.raises(sharded.ShardedError, match=r"incomplete, so optimizer\.step"):
+                    optimizer.step()
+            optimizer.zero_grad(set_to_none)
+            train(ctx, model, optimizer, steps=1)
+
+    same_as_plain(loop)
+
+
 def test_a_hook_on_one_rank_sees_each_backwards_average(ranks):
     def program():
         model, seen = sharded.ShardedModule(nn.Linear(2, 4, bias=False), node_cache=ROOMY), []
