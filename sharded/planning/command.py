@@ -42,7 +42,7 @@ def add_plan(commands: Any) -> None:
     add("--seq-len", "-s", type=_count, default=1024, metavar="N", help="tokens in a sample (default 1024)")
     add("--input", type=_input, nargs="+", default=[], metavar="SHAPE", help="in place of tokens: 3x224x224 77:int64")
     add("--micro-batches", type=_count, default=1, metavar="N", help="backwards in a step (default 1)")
-    add("--no-sync", action="store_true", help="all but the last run under no_sync(), not no_sync(replicas_only=True)")
+    add("--no-sync", action="store_true", help="all but the last hold whole gradients; at stage 2 they always do")
     add("--optimizer", choices=OPTIMIZERS, default="adamw-fused", help="(default adamw-fused)")
     add("--dtype", type=_dtype, help="the type of the shards (default: the factory's, or as from_pretrained)")
     add("--lora", type=_count, metavar="RANK", help="freeze the model, and train an adapter of this rank")

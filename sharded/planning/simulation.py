@@ -18,6 +18,7 @@ from sharded import torch_internals
 from sharded.comm import Transfer, Wait, nccl
 from sharded.comm.transports import PointToPoint
 from sharded.errors import ShardedError
+from sharded.integrations.common import accumulating
 from sharded.planning import long_context
 from sharded.planning.timeline import Timeline
 from sharded.planning.workloads import Workload
@@ -279,7 +280,7 @@ def _checkpoint_bytes(job: Job, model: nn.Module, optimizer: torch.optim.Optimiz
 def _step(job: Job, model: sharded.ShardedModule, optimizer: torch.optim.Optimizer, timeline: Timeline) -> None:
     offload = job.options.get("offload", False)
     for left in reversed(range(job.micro_batches)):
-        with model.no_sync(replicas_only=not job.no_sync) if left else contextlib.nullcontext():
+        with contextlib.nullcontext() if not left else model.no_sync() if job.no_sync else accumulating(model):
             timeline.mark("forward")
             if job.reference is not None:
                 with torch.no_grad():

@@ -96,7 +96,8 @@ def test_options_change_the_plan_as_they_would_the_job(capsys):
     assert planned(capsys, "--stage 2 --param-dtype bf16")["moved"]["gathers"] == BYTES // 2 * 7 // 8
     assert planned(capsys, "--trainable 3.*")["moved"]["reduces"] == BYTES // 4 * 7 // 8
     assert planned(capsys, "--micro-batches 2")["moved"]["reduces"] == 2 * BYTES * 7 // 8
-    assert planned(capsys, "--micro-batches 2 --no-sync")["device"]["most"]["gradients"] >= BYTES
+    for whole in "--no-sync", "--stage 2":  # As the trainers accumulate.
+        assert planned(capsys, f"--micro-batches 2 {whole}")["device"]["most"]["gradients"] >= BYTES
     found = planned(capsys, "--replicas 2 --offload --optimizer sgd-momentum --dtype float64")
     assert found["device"]["most"]["weights"] == found["device"]["most"]["optimizer"] == 0
     assert found["host"]["most"]["weights"] == found["moved"]["replicas"] == 2 * BYTES // 4
