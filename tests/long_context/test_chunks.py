@@ -74,6 +74,15 @@ def test_causal_models_train_as_they_are(ranks, name):
     same_as_plain(ranks, loop, tolerance=1e-6, **options)  # transformers takes its loss in float32.
 
 
+def test_a_batch_without_any_label_has_gradients_of_zero_as_on_the_plain_model(ranks):
+    def loop(context):
+        model, tokens = context.wrap(causal("llama").float()), context.randint(CLASSES, 2, 9)
+        context.backward(model(tokens, labels=torch.full_like(tokens, -100)).loss)
+        assert not any(param.grad.any() for param in model.parameters())
+
+    same_as_plain(ranks, loop)
+
+
 def test_adapters_on_the_head_and_the_layers_train_and_logits_remember_them(ranks):
     def loop(context):
         import peft

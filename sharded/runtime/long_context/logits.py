@@ -277,4 +277,8 @@ def _is_for_torch(recipe: _Recipe, dtype: torch.dtype) -> bool:
 def _linear_cross_entropy(recipe: _Recipe, target: Tensor, options: dict[str, Any]) -> Tensor:
     head: Any = recipe.call.moment.module
     chunking = nn.LinearCrossEntropyOptions(batch_chunk_size=recipe.call.size, chunking_method=None)
-    return F.linear_cross_entropy(recipe.rows, head.weight, target, linear_bias=head.bias, options=chunking, **options)
+    losses = F.linear_cross_entropy(
+        recipe.rows, head.weight, target, linear_bias=head.bias, options=chunking, **options
+    )
+    # A mean over no labels gives each loss an infinite gradient. `cross_entropy` drops it, but this would make it NaN.
+    return losses.masked_fill(target == options["ignore_index"], 0)
