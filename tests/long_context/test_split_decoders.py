@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sharded
@@ -174,6 +175,32 @@ def test_the_trial_tells_rounding_from_mixing_in_bfloat16_and_a_missing_cache_sa
             model(ids, labels=tokens(1))
 
     ranks.run(run)
+
+
+def test_positions_that_leave_out_the_padding_are_found_in_bfloat16_too(ranks):
+    def run():
+        module, ids, used = decoder("OPT", ffn_dim=8).bfloat16().eval(), tokens(2, length=8), []
+        table = module.model.decoder.embed_positions.requires_grad_(False)
+        table.weight.mul_(0.1)  # Neighbours are alike once trained, so a shift hardly shows in the outputs.
+        table.register_forward_hook(lambda _, args, output: used.append(output))
+        given = {"labels": ids, "attention_mask": (torch.arange(8) > 2).long().expand(2, -1)}
+        module(ids, **given)
+        sharded.ShardedModule(module, context_parallel=2)(ids, **given)
+        torch.testing.assert_close(used[-1], used[0].chunk(2, 1)[dist.get_rank()], rtol=0, atol=0)
+
+    ranks.run(run)
+
+
+def test_neftune_adds_noise_of_the_size_that_it_has_on_the_plain_model(ranks):
+    def run():
+        from transformers.integrations.neftune import activate_neftune
+
+        model, ids = sharded.ShardedModule(module := decoder(), context_parallel=2), tokens(2, length=12)
+        clean = model(ids, output_hidden_states=True).hidden_states[0]
+        activate_neftune(module, 12.0)  # Which bounds the noise by 12 / sqrt(12 tokens * a width of 12).
+        return [float((model(ids, output_hidden_states=True).hidden_states[0] - clean).abs().max()) for _ in range(2)]
+
+    assert all(0.9 < largest <= 1 for each in ranks.run(run) for largest in each)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "falcon", "deepseek_v3", "bloom", "jamba"])

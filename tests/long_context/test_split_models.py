@@ -204,7 +204,7 @@ def test_what_would_be_wrong_in_silence_is_refused_on_every_rank(ranks):
         for extra, message in [
             (Convolution(1e-9), "depends on other tokens even without attention.*mixes tokens"),
             (Convolution(0), r"the gradient of extra.weight differs by [\d.]+%.*mixes tokens"),
-            (Counting(), "the split outputs differ.*Make positions"),
+            (Counting(), "with its place among the tokens.*Make positions"),
             (Pooling(), r'output x has the shape \[\].*reduction="none"'),
         ]:
             model = sharded.ShardedModule(Network(extra), context_parallel=2)
@@ -219,6 +219,33 @@ def test_what_would_be_wrong_in_silence_is_refused_on_every_rank(ranks):
         for wrong in 0, True, 2.0, "2", None:
             with pytest.raises(ValueError, match="Pass the number of ranks that split one batch"):
                 sharded.ShardedModule(Network(), context_parallel=wrong)
+
+    ranks.run(run)
+
+
+def test_rotary_positions_that_are_made_inside_a_model_are_refused_in_bfloat16_too(ranks):
+    class Rotating(nn.Module):
+        """Newly made, it attends nearly evenly, so its positions hardly show in its outputs."""
+
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(64, 3 * 64)
+
+        def forward(self, x, positions=None):
+            positions = torch.arange(x.shape[1])[None] if positions is None else positions
+            angles = positions[:, None, :, None] / 1e6 ** torch.linspace(0, 1, 16)
+            cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+            query, key, value = self.qkv(x).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+            halves = query.chunk(2, -1), key.chunk(2, -1)
+            query, key = (torch.cat([a * cos - b * sin, a * sin + b * cos], -1) for a, b in halves)
+            mixed = sharded.split_attention(F.scaled_dot_product_attention, query, key, value, is_causal=True)
+            return x + mixed.transpose(1, 2).flatten(2)
+
+    def run():
+        model, x = sharded.ShardedModule(Rotating().bfloat16(), context_parallel=2), batch(2)[0].repeat(1, 1, 16)
+        with pytest.raises(sharded.ShardedError, match="with its place among the tokens.*Make positions"):
+            model(x.bfloat16())
+        model(x.bfloat16(), torch.arange(11)[None])
 
     ranks.run(run)
 

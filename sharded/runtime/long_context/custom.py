@@ -64,7 +64,7 @@ class CustomForward(SplitForward):
 
         probe = Probe(group, self.module, short, with_gradients)
         whole = probe.whole(run)
-        if problem := probe.mixing(run, short, floats) or probe.difference(run, whole):
+        if problem := probe.mixing(run, short, floats) or probe.placing(run, short) or probe.difference(run, whole):
             raise refusal(self.module, problem, _CURE)
 
 

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,12 +26,12 @@ from sharded.runtime.long_context.calls import SplitForward, forward_of, refusal
 from sharded.runtime.long_context.group import Group
 from sharded.runtime.long_context.logits import DeferredLogits
 from sharded.runtime.long_context.probe import Probe
-from sharded.runtime.long_context.split import Split, running
+from sharded.runtime.long_context.split import Apart, Split, running
 from sharded.runtime.patches import attention, hold
 
 _CACHES = "cache", "past_key_values", "cache_params"
 _IGNORED = -100
-_APART = 17  # Tokens in the trial without attention.
+_APART = 17  # Tokens in the trials without attention.
 _CURE = "Leave context_parallel= out. chunk_tokens=, offload_activations= and recompute= work on such a model too."
 
 
@@ -105,6 +106,8 @@ class DecoderForward(SplitForward):
 
         own = {name: _cut(split, name, value) for name, value in given.items()}
         own |= {"position_ids": split.cut(positions, -1), "use_cache": False, "return_dict": True}
+        if isinstance(split, Apart) and not split.is_reversed:
+            del own["position_ids"]  # So that a trial holds the positions that are made above against the model's own.
         if mask is None and config._attn_implementation in masks.masking().ALL_MASK_ATTENTION_FUNCTIONS:
             # Without a mask, transformers would look for packed samples among this rank's tokens.
             own["attention_mask"] = torch.ones(len(first), split.length, dtype=torch.bool, device=first.device)
@@ -112,6 +115,7 @@ class DecoderForward(SplitForward):
             running.forward(split),
             masks.masks_made_by(config._attn_implementation, functools.partial(masks.Mask, split)),
             _seeing_the_last_position(decoder, positions),
+            _with_the_noise_of_all_tokens(decoder, split),
         ):
             outputs = self.__wrapped__(**own)
         running.mark(outputs, split)
@@ -140,9 +144,12 @@ class DecoderForward(SplitForward):
         longer = given | {"input_ids": _trial_tokens(self.module, group, _APART), "attention_mask": None}
         if mixing := probe.mixing(functools.partial(run, given=longer), _APART):
             raise refusal(self.module, mixing, _CURE)
+        padded = longer | {"attention_mask": torch.ones_like(longer["input_ids"])}
+        padded["attention_mask"][:, 1] = 0
         whole, differences = probe.whole(run), []
         for self._counts_real_tokens in (False, True):
-            differences.append(probe.difference(run, whole))
+            placing = probe.placing(functools.partial(run, given=padded), _APART)
+            differences.append(placing or probe.difference(run, whole))
             if differences[-1] is None:
                 self._packs = probe.tried(functools.partial(self._looks_for_samples, tokens))
                 return
@@ -258,6 +265,20 @@ def _seeing_the_last_position(decoder: nn.Module, positions: Tensor) -> Iterator
                 stack.enter_context(module.register_forward_pre_hook(extend, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(shorten))
         yield
+
+
+@contextlib.contextmanager
+def _with_the_noise_of_all_tokens(decoder: nn.Module, split: Split) -> Iterator[None]:
+    """NEFTune's hook on an embedding divides its noise by the root of the number of tokens that it sees."""
+    name = "neftune_noise_alpha"
+    noisy = {module: vars(module)[name] for module in decoder.modules() if name in vars(module)}
+    for module, alpha in noisy.items():
+        vars(module)[name] = alpha * math.sqrt(len(split.own) / split.length)
+    try:
+        yield
+    finally:
+        for module, alpha in noisy.items():
+            vars(module)[name] = alpha
 
 
 def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -58,8 +58,7 @@ def over_all_tokens(
     """`attend` takes the range of this rank's heads, and then their queries, keys and values for all tokens."""
     _require_layout(split, query, key, value)
     if isinstance(split, Apart):
-        per_key = query.shape[1] // key.shape[1]
-        return (value + key.mean(3, keepdim=True)).repeat_interleave(per_key, 1) + query.mean(3, keepdim=True)
+        return split.attend(query, key, value)
     count, rank = query.shape[1], split.group.rank
     shares = divide(count, split.group.size)
     # A rank for which no head is left computes the last one in vain. So all ranks have graphs of the same form.

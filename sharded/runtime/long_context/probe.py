@@ -1,11 +1,13 @@
 """Trying whether a model gives the same results for a short sequence when its tokens are split.
 
-A layer that mixes tokens outside attention would be wrong in silence, and no loss curve shows it. There are two trials:
+A layer that mixes tokens outside attention would be wrong in silence, and no loss curve shows it. The trials are:
 
 - With attention cut off, one token's output must have a gradient of exactly zero for all other tokens. Rounding cannot
   hide a weak layer from that, or make a sound one fail.
-- A sequence so short that nearly every token lies at a rank's edge runs whole and split. That shows what depends on a
-  token's place. The weights' gradients are compared too, since a layer that starts at zero shows only there.
+- With attention cut off, the tokens in reverse order must give each the same queries, keys, values and outputs. That
+  shows what depends on a token's place. The two runs use the same kernels, so this trial is sharp in 16 bits too.
+- A sequence so short that nearly every token lies at a rank's edge runs whole and split. The weights' gradients are
+  compared too, since a layer that starts at zero shows only there.
 """
 
 from __future__ import annotations
@@ -34,6 +36,9 @@ Run = Callable[[Split | None], list[Tensor]]  # Calls the model with the short s
 _TOLERANCES = {8: (1e-4, 1e-3), 4: (1e-2, 1e-1), 2: (0.2, 0.6)}
 # A gradient that is so much smaller than the largest is rounding noise, as that of a bias on the keys is.
 _NOISE = {8: 1e-6, 4: 1e-4, 2: 1e-2}
+# In reverse order, a typical token may differ by this share, plus so many times what it did in the layers before.
+# Rounding grows from layer to layer, while a dependence on the place comes all at once.
+_REVERSED_TOLERANCE, _REVERSED_GROWTH = 0.02, 4
 
 
 class Result(NamedTuple):
@@ -84,10 +89,25 @@ class Probe:
             except (DesyncError, torch.OutOfMemoryError):
                 raise
             except Exception:
-                grads = ()  # The second trial says what it raises, if it does so too.
+                grads = ()  # The last trial says what it raises, if it does so too.
         for grad in (one for one in grads if one is not None):
             if (grad[:, :middle].abs() > 0).any() or (grad[:, middle + 1 :].abs() > 0).any():
                 problem = "a token's output depends on other tokens even without attention"
+        return self._agreed(problem)
+
+    def placing(self, run: Run, length: int) -> str | None:
+        """The second trial."""
+        seen = []
+        with self._as_a_trial(), torch.no_grad():
+            try:
+                for apart in Apart(self._group, length), Apart(self._group, length, is_reversed=True):
+                    outputs = [one for one in run(apart) if one.is_floating_point()]
+                    seen.append(apart.seen + outputs)
+                problem = _compare_places(*seen)
+            except (DesyncError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                problem = None  # The last trial says what it raises, if it does so too.
         return self._agreed(problem)
 
     def _agreed(self, problem: str | None) -> str | None:
@@ -98,7 +118,7 @@ class Probe:
         )
 
     def difference(self, run: Run, whole: Result) -> str | None:
-        """The second trial: how the split run differs, if it does. All ranks that take part give one answer."""
+        """The last trial: how the split run differs, if it does. All ranks that take part give one answer."""
         split = Split(self._group, self._length)
         try:
             result = self._result(run, split)
@@ -188,6 +208,19 @@ def _squares(actual: Tensor | None, expected: Tensor | None) -> list[float]:
 
 def _added(lists: list[list[list[float]]]) -> list[list[float]]:
     return [[sum(values) for values in zip(*pairs, strict=True)] for pairs in zip(*lists, strict=True)]
+
+
+def _compare_places(in_order: list[Tensor], in_reverse: list[Tensor]) -> str | None:
+    """By the median token, since rounding may lead a router to choose another expert for a few."""
+    most = 0.0
+    for pair in zip(in_order, in_reverse, strict=True):
+        expected, actual = (one.float().reshape(one.shape[0] * one.shape[1], -1) for one in pair)
+        gap, norm = float((actual - expected).norm(dim=1).median()), float(expected.norm(dim=1).mean())
+        share = gap / norm if norm else 0.0
+        if share > _REVERSED_TOLERANCE + _REVERSED_GROWTH * most:
+            return f"a token's values change by {100 * share:.3g}% with its place among the tokens that a rank is given"
+        most = max(most, share)
+    return None
 
 
 def _compare_outputs(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> str | None:

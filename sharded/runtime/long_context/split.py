@@ -100,17 +100,23 @@ class Split:
 
 
 class Apart(Split):
-    """For a trial: this rank has all tokens, and attention lets each see only itself."""
+    """For a trial: this rank has all tokens, perhaps in reverse order, and attention lets each see only itself."""
 
-    def __init__(self, group: Group, length: int) -> None:
+    def __init__(self, group: Group, length: int, is_reversed: bool = False) -> None:
         super().__init__(group, length)
-        self.own = range(length)
+        self.own, self.is_reversed = range(length), is_reversed
+        self.seen: list[Tensor] = []  # What attention has been given, as [batch, tokens, ...] in the inputs' order.
 
     def cut(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        return tensor
+        return tensor.flip(dim) if self.is_reversed else tensor
 
     def whole(self, tensor: Tensor, name: str) -> Tensor:
-        return tensor
+        return self.cut(tensor)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.seen += [self.cut(one.detach().transpose(1, 2)) for one in (query, key, value)]
+        per_key = query.shape[1] // key.shape[1]
+        return (value + key.mean(3, keepdim=True)).repeat_interleave(per_key, 1) + query.mean(3, keepdim=True)
 
 
 def _form(split: Split, tensors: Sequence[Tensor]) -> Any:
