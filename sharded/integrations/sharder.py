@@ -40,6 +40,7 @@ class Sharder:
         self._defaults: dict[str, Any] = {}
         # How many ranks share a batch. A model that the user has wrapped may raise it.
         self.group_size = Options(context_parallel=self.options.get("context_parallel", 1)).context_parallel
+        self.is_tensor_parallel = False  # Whether any of the models is.
         self._first_class: type | None = None
         self._followed: following.Settings | None = None
 
@@ -83,6 +84,7 @@ class Sharder:
             sharded.ShardedModule(module, **self._options_for(module) | forced)
         state = state_of(module, "ShardedModule")
         self.note_groups_of(module)
+        self.is_tensor_parallel |= bool(state.blueprint.parallel)
         if (size := state.coordinator.size) != (processes := PartialState().num_processes):
             raise ValueError(
                 f"The model is sharded over {size} ranks, but its data would be dealt out to {processes}. Use the "

@@ -309,6 +309,14 @@ def test_an_accelerator_deals_out_gathers_and_schedules_as_with_a_process_for_ea
                     gathered = accelerator.gather_for_metrics(samples), accelerator.gather_for_metrics(samples.tolist())
                     seen.append((samples.tolist(), gathered[0].tolist(), gathered[1], schedule.scheduler.last_epoch))
                 seen.append([samples.tolist() for samples in skip_first_batches(loader, 1)])
+            if sharding:
+                with pytest.warns(UserWarning, match=f"2 times too long. Multiply by {world // 2} instead"):
+                    accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, accelerator.num_processes))
+            with accelerator.split_between_processes([1, 2, 3, 4]) as own:
+                if sharding:
+                    with pytest.raises(ValueError, match="has given every rank other data.*gather_object"):
+                        accelerator.gather_for_metrics(own)
+                assert accelerator.gather(torch.tensor(own)).tolist() == [1, 2, 3, 4]
             return seen
 
     expected = ranks.on("gloo").run(run, None, world=world // 2)

@@ -8,13 +8,17 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 import trl
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 import sharded
+from sharded.integrations.accelerate import ShardedAccelerator
+from sharded.integrations.lightning import ShardedStrategy
 from sharded.integrations.peft import load_adapter
 from sharded.integrations.transformers import from_pretrained, shard_trainer
 from tests.integrations import test_qlora as qlora
-from tests.integrations.hf import arguments, llama, rows, save_with_tokenizer
+from tests.integrations.hf import arguments, forgetting_accelerate, llama, rows, save_with_tokenizer
+from tests.integrations.launched import as_under_torchrun
 from tests.integrations.test_lightning import trainer_with
 from tests.integrations.test_trl import DATA, lora
 
@@ -125,3 +129,28 @@ def test_lightning_gives_a_group_one_batch(ranks):
             return dict(sharded.iter_full(module))
 
     torch.testing.assert_close(ranks.run(run, SPLIT), [run(None)] * 2, **CLOSE)
+
+
+def test_ranks_that_split_tokens_or_layers_get_one_batch_from_fabric_or_an_error(ranks):
+    def run():
+        mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+
+        def tensor_parallel():
+            return parallelize_module(torch.nn.Sequential(torch.nn.Linear(4, 4)), mesh["tp"], {"0": ColwiseParallel()})
+
+        for module, options in (llama(), SPLIT), (tensor_parallel(), {"mesh": mesh["dp"]}):
+            with as_under_torchrun():
+                (fabric := pl.Fabric(accelerator="cpu", devices=2, strategy=ShardedStrategy(**options))).launch()
+                fabric.setup(module)
+                assert list(fabric.setup_dataloaders(DataLoader(range(4)))) == [0, 1, 2, 3]
+                assert sharded.data_ranks(module) == (0, 1)
+        with as_under_torchrun(), pytest.raises(ValueError, match="fabric.setup before fabric.setup_dataloaders"):
+            (fabric := pl.Fabric(accelerator="cpu", devices=2, strategy=ShardedStrategy(mesh=mesh["dp"]))).launch()
+            fabric.setup_dataloaders(DataLoader(range(4)))
+            fabric.setup(tensor_parallel())
+        for order in 1, -1:
+            with forgetting_accelerate(), pytest.raises(ValueError, match="tensor-parallel layer.*data_ranks"):
+                accelerator = ShardedAccelerator(cpu=True, sharding={"mesh": mesh["dp"]})
+                accelerator.prepare(*[tensor_parallel(), DataLoader(range(4))][::order])
+
+    ranks.on("gloo").run(run)

@@ -39,22 +39,26 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     """
 
     _gathers_groups = False  # Whether `gather` is being called for metrics.
+    _has_dealt_to_ranks = False  # Whether a script has used `split_between_processes`.
+    _has_told_processes = False  # Whether a script has read `num_processes`.
 
     def __init__(self, *args: Any, sharding: Sharding = None, **kwargs: Any) -> None:
         sharder = Sharder(sharding)
         super().__init__(*args, **kwargs)
         timeout = self.init_handler and self.init_handler.timeout
         sharder.take_defaults(timeout and timeout.total_seconds(), getattr(self.ddp_handler, "broadcast_buffers", None))
-        self._begin(sharder, is_accumulating=False)
+        self._begin(sharder, is_trainers=False)
 
     @classmethod
     def adopt(cls, accelerator: Any, sharder: Sharder) -> None:
         """Turn the accelerator that a `Trainer` has just made into one of these."""
         accelerator.__class__ = cls
-        accelerator._begin(sharder, is_accumulating=True)  # A trainer calls `no_sync` only for that.
+        accelerator._begin(sharder, is_trainers=True)
 
-    def _begin(self, sharder: Sharder, is_accumulating: bool) -> None:
-        self._sharder, self._is_accumulating, self._has_advised = sharder, is_accumulating, False
+    def _begin(self, sharder: Sharder, is_trainers: bool) -> None:
+        self._sharder, self._has_advised = sharder, False
+        self._is_trainers = is_trainers
+        self._is_accumulating = is_trainers  # A trainer calls `no_sync` only for that.
         if self.distributed_type in _OTHER_ENGINES or self.parallelism_config is not None:
             setting = "parallelism_config" if self.parallelism_config else self.distributed_type.value
             raise ValueError(
@@ -77,6 +81,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         if next(model.parameters(), None) is None:
             return super().prepare_model(model, device_placement, evaluation_mode=True)
         module = self._sharder.shard(model)
+        if self._dataloaders:
+            self._refuse_tensor_parallelism()
         if any(loaders.ranks_per_batch(one) != self._sharder.group_size for one in self._dataloaders):
             raise ValueError(
                 "This model has context_parallel=, but a loader has been prepared before it, which gives each rank a "
@@ -99,6 +105,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
     ) -> Any:
+        self._refuse_tensor_parallelism()
         size, arguments = self._sharder.group_size, (data_loader, device_placement, slice_fn_for_dispatch)
         if size == 1 or loaders.is_followed(data_loader):
             return loaders.follow(super().prepare_data_loader(*arguments))
@@ -106,12 +113,32 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         self._dataloaders.append(prepared)
         return prepared
 
+    def _refuse_tensor_parallelism(self) -> None:
+        if self._sharder.is_tensor_parallel:
+            raise ValueError(
+                "A prepared loader gives each rank a batch of its own, but the ranks that share a tensor-parallel "
+                "layer need the same one. Do not prepare the loader, and give its sampler sharded.data_ranks(model)."
+            )
+
     @overrides(Accelerator)
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        if self._sharder.group_size > 1:
-            groups.GroupScheduler.adopt(prepared, self._sharder.group_size)
+        if (size := self._sharder.group_size) > 1:
+            groups.GroupScheduler.adopt(prepared, size)
+            if self._has_told_processes and isinstance(prepared, groups.GroupScheduler):
+                warnings.warn(
+                    f"Under context_parallel={size}, a prepared scheduler steps once for each group, but "
+                    "accelerator.num_processes counts all ranks. If you have multiplied the schedule's length or its "
+                    f"warm-up by that, it is {size} times too long. Multiply by {prepared.groups} instead.",
+                    stacklevel=2,
+                )
         return prepared
+
+    @property
+    def num_processes(self) -> int:
+        """All ranks, as in `gather` and `reduce`, so that a sum that is divided by it stays right in any group."""
+        self._has_told_processes = True
+        return int(super().num_processes)
 
     @overrides(Accelerator)
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -126,10 +153,21 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     # Metrics
 
     @overrides(Accelerator)
+    def split_between_processes(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_dealt_to_ranks = not self._is_trainers  # A trainer gathers only for its own loaders.
+        return super().split_between_processes(*args, **kwargs)
+
+    @overrides(Accelerator)
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Each sample once. Under `context_parallel=`, that is one rank's data of each group."""
         if (size := self._sharder.group_size) == 1:
             return super().gather_for_metrics(input_data, use_gather_object)
+        if self._has_dealt_to_ranks and not self.gradient_state.in_dataloader:
+            raise ValueError(
+                "Under context_parallel=, gather_for_metrics takes the data of one rank in each group, but "
+                "split_between_processes has given every rank other data. For that data, use accelerator.gather or "
+                "accelerate.utils.gather_object. For a prepared loader's, call gather_for_metrics inside its loop."
+            )
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:

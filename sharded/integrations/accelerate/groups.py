@@ -15,12 +15,12 @@ from torch import Tensor
 
 def prepared_loader(accelerator: Any, size: int, loader: Any, on_device: bool | None, slice_batch: Any) -> Any:
     """What the accelerator's `prepare_data_loader` would give on one rank of each group of `size`."""
-    if accelerator.num_processes % size:
+    if (ranks := accelerator.state.num_processes) % size:
         raise ValueError(
-            f"context_parallel={size} does not divide the number of ranks, which is {accelerator.num_processes}. Pass "
+            f"context_parallel={size} does not divide the number of ranks, which is {ranks}. Pass "
             f"one that does, or start the job on a multiple of {size} ranks."
         )
-    groups = accelerator.num_processes // size
+    groups = ranks // size
     prepared = prepare_data_loader(
         loader,
         accelerator.device,

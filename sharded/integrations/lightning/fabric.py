@@ -57,6 +57,11 @@ class ShardedFabricStrategy(shared.ServeBeforeCollectives, shared.SamplingByGrou
     @overrides(DDPStrategy)
     def setup_module(self, module: nn.Module) -> Any:
         self._sharded = shared.shard(module, self.root_device, self._options)
+        if self._has_dealt_to_ranks and shared.is_tensor_parallel(module):
+            raise ValueError(
+                "The ranks that share a tensor-parallel layer need the same batch, but a loader has been set up before "
+                "this model, which gives each rank its own. Call fabric.setup before fabric.setup_dataloaders."
+            )
         common.advise_param_dtype(module, self.precision.precision, shared.PARAM_DTYPE)
         return self._sharded
 

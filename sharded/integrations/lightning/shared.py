@@ -50,17 +50,26 @@ class ServeBeforeCollectives:
 
 
 class SamplingByGroups:
-    """A mixin for strategies. Under `context_parallel=`, Lightning's samplers give the ranks of a group one batch."""
+    """A mixin for strategies. Lightning's samplers give one batch to the ranks that split its tokens or its layers."""
 
     _options: dict[str, Any]
     _sharded: nn.Module | None
+    _has_dealt_to_ranks = False  # Whether a loader has been set up with no tensor-parallel model in sight.
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if self._sharded is not None and is_tensor_parallel(self._sharded):
+            rank, size = sharded.data_ranks(self._sharded)
+            return {"num_replicas": size, "rank": rank}
+        self._has_dealt_to_ranks = True
         stock, size = super().distributed_sampler_kwargs, self._options.get("context_parallel", 1)  # type: ignore[misc]
         for model in () if self._sharded is None else following.models_in(self._sharded):
             size = model.options.context_parallel  # The user may have wrapped it.
         return {"num_replicas": max(stock["num_replicas"] // size, 1), "rank": stock["rank"] // size}
+
+
+def is_tensor_parallel(module: nn.Module) -> bool:
+    return any(model.blueprint.parallel for model in following.models_in(module))
 
 
 def split_options(
