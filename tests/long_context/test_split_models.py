@@ -166,6 +166,23 @@ def test_the_example_takes_all_three_options_and_compiled_blocks(ranks):
     ranks.assert_same_as_plain(loop, worlds=(2,), stages=(3,), context_parallel=2, recompute=True)
 
 
+def test_a_layer_with_one_head_is_not_split_while_one_rank_tries_it_for_chunks(ranks):
+    class OneHead(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.value = nn.Parameter(torch.eye(4)), nn.Parameter(torch.eye(4).flip(0))
+
+        def forward(self, x):
+            heads = (one[:, None] for one in (x @ self.query, x, x @ self.value))
+            return sharded.split_attention(F.scaled_dot_product_attention, *heads, is_causal=True)[:, 0]
+
+    def loop(context):
+        model = context.wrap(nn.Sequential(nn.Linear(4, 4), OneHead()))
+        context.backward(model(batch(2)[0]).square().mean())
+
+    ranks.assert_same_as_plain(loop, worlds=(2,), stages=(3,), context_parallel=2, chunk_tokens=10)
+
+
 def test_exchanges_gathers_and_reduces_have_one_order_and_the_plan_settles(ranks):
     def run():
         model, misses = sharded.ShardedModule(Network(), context_parallel=2, recompute=True), []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sharded.errors import ShardedError
+from sharded.runtime.long_context import tokenwise
 from sharded.runtime.long_context.split import Apart, Split, divide, running
 from sharded.torch_internals import parameter_table
 
@@ -38,7 +39,7 @@ def split_attention(
 def _attend(
     attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, per_token: Any, options: dict[str, Any]
 ) -> Tensor:
-    if (split := running.split()) is None:
+    if (split := running.split()) is None or tokenwise.is_probing():  # A rank tries a layer for chunks by itself.
         return attend(query, key, value, *per_token, **options)
     for tensor in per_token:
         if not isinstance(tensor, Tensor) or tensor.shape[1:2] != (len(split.own),):
@@ -47,8 +48,9 @@ def _attend(
                 f"{list(tensor.shape) if isinstance(tensor, Tensor) else repr(tensor)}. Pass other arguments by name."
             )
     wholes = [split.whole(tensor, "an argument of attention") for tensor in per_token]
-    calls = split.group.model.forward.calls  # The innermost is usually that of the layer's unit.
-    name = f"attention in {parameter_table(calls[-1].module).name or 'the model'}" if calls else "attention"
+    # The ranks must agree on the name. A rank with a token more may be in further calls, which chunk_tokens= has made.
+    tables = [parameter_table(call.module) for call in split.group.model.forward.calls]
+    name = f"attention in {next((table.name for table in reversed(tables) if table.units), '') or 'the model'}"
     return over_all_tokens(split, name, lambda _, *qkv: attend(*qkv, *wholes, **options), query, key, value)
 
 
