@@ -141,11 +141,13 @@ class DecoderForward(SplitForward):
             return [outputs.last_hidden_state]
 
         probe = Probe(group, self.module, length, with_gradients)
-        longer = given | {"input_ids": _trial_tokens(self.module, group, _APART), "attention_mask": None}
+        more_tokens = _trial_tokens(self.module, group, _APART)
+        longer = given | {"input_ids": more_tokens, "attention_mask": None}
         if mixing := probe.mixing(functools.partial(run, given=longer), _APART):
             raise refusal(self.module, mixing, _CURE)
-        padded = longer | {"attention_mask": torch.ones_like(longer["input_ids"])}
-        padded["attention_mask"][:, 1] = 0
+        with_a_hole = torch.ones_like(more_tokens)
+        with_a_hole[:, 1] = 0
+        padded = longer | {"attention_mask": with_a_hole}
         whole, differences = probe.whole(run), []
         for self._counts_real_tokens in (False, True):
             placing = probe.placing(functools.partial(run, given=padded), _APART)
