@@ -21,7 +21,7 @@ from sharded.runtime.model import Model
 from sharded.runtime.table import Table, table_of
 from sharded.runtime.tree import Tree
 from sharded.runtime.weights import Weight
-from sharded.tensor import Params4bit, ShardedParameter, packed
+from sharded.tensor import Params4bit, Shard, ShardedParameter, packed
 from sharded.torch_internals import in_func_transform, never_compiled, outside_func_transforms, parameter_table
 
 __all__ = ["Table", "Tree", "attach", "detach", "follow_changes", "model_of", "table_of"]
@@ -29,6 +29,7 @@ __all__ = ["Table", "Tree", "attach", "detach", "follow_changes", "model_of", "t
 # The hooks have the same keys on every module. The compiler guards on a hook's key, and with the unique ones that
 # torch gives out it would compile each block anew.
 _CALL_HOOKS, _INPUT_HOOK = -1, -2
+_MODEL = "sharded_model"  # The attribute of a state dict's entry.
 
 
 def model_of(module: nn.Module) -> Model | None:
@@ -129,6 +130,7 @@ def _install(module: nn.Module, model: Model, name: str, anchored: dict[str, tup
         _set_key(module.register_forward_hook(_leave_unit, always_call=True), _CALL_HOOKS)
     if not name:
         _set_key(module.register_state_dict_pre_hook(_before_state_dict), _CALL_HOOKS)
+        _set_key(module.register_state_dict_post_hook(_after_state_dict), _CALL_HOOKS)
     return table
 
 
@@ -140,8 +142,13 @@ def detach(module: nn.Module) -> None:
     adapters.uninstall(module)
     experts.uninstall(module)
     parallel.uninstall(module)
-    for register in module.register_forward_pre_hook, module.register_forward_hook, module.register_state_dict_pre_hook:
-        handle = register(print)  # Torch gives no other way to a module's hooks.
+    for register in (
+        module.register_forward_pre_hook,
+        module.register_forward_hook,
+        module.register_state_dict_pre_hook,
+        module.register_state_dict_post_hook,
+    ):
+        handle = register(lambda *_: None)  # Torch gives no other way to a module's hooks.
         for key in handle.id, _CALL_HOOKS, _INPUT_HOOK:
             handle.id = key
             handle.remove()
@@ -150,6 +157,16 @@ def detach(module: nn.Module) -> None:
 def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if (table := table_of(module)) is not None and table.model.problem is None:
         patches.prepare_for_state_dicts(table.model.placement)
+
+
+def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A rank reads a weight alone through its model. The entries hold that, since they may outlive the module."""
+    if (table := table_of(module)) is None:
+        return
+    model = table.model
+    for entry in state.values():
+        if type(entry) is Shard and entry.owner() is model:
+            vars(entry)[_MODEL] = lambda: model  # In a function, which a deep copy of the attributes leaves alone.
 
 
 def _set_key(handle: Any, key: int, first: bool = False) -> None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -42,6 +43,26 @@ def test_one_rank_keeps_its_best_weights_and_saves_them_after_the_run(ranks, how
         dist.barrier()
 
     ranks.assert_same_as_plain(loop, stages=[3])
+
+
+def test_one_rank_saves_a_state_dict_that_has_outlived_its_module(ranks):
+    def train():
+        model = sharded.ShardedModule(nn.Linear(4, 4), timeout=60)
+        model(torch.ones(4)).sum().backward()
+        sgd(model).step()
+        return model.state_dict(), sharded.full(model.weight).tolist(), weakref.ref(model.weight.owner())
+
+    def program():
+        state, expected, owner = train()
+        if dist.get_rank() == 0:
+            gc.collect()
+            assert saved_and_loaded(state)["weight"].tolist() == expected
+        del state
+        gc.collect()
+        assert owner() is None
+        dist.barrier()
+
+    ranks.run(program)
 
 
 @pytest.mark.parametrize("end", ["delete", "delete_and_train_another", "unwrap", "wrap_again", "new_layer"])
