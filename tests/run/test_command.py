@@ -13,7 +13,7 @@ import torch
 
 from sharded import cli
 from sharded.integrations.stand_ins import command, flags
-from sharded.integrations.stand_ins.settings import training
+from sharded.integrations.stand_ins.settings import files, training
 from sharded.module.wrapper import option_names
 
 SCRIPT = """
@@ -113,11 +113,34 @@ def test_an_accelerate_file_and_its_variables_come_to_the_same_options(tmp_path)
 def test_deepspeeds_settings_are_translated(tmp_path):
     zero = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "zero_quantized_weights": False}
     config = {"zero_optimization": zero, "bf16": {"enabled": True}, "communication_data_type": "fp32", "amp": {}}
+    config["_comment"] = "For two nodes."
     (path := tmp_path / "ds.json").write_text(json.dumps(config))
     expected = {"stage": 3, "offload": True, "param_dtype": torch.bfloat16, "reduce_dtype": "fp32", "stock_files": True}
     assert options_of("--config", path) == expected
     assert options_of(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(path)) == expected
     assert options_of(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE="1")["stage"] == 2
+
+
+def test_the_flags_of_accelerate_launch_fill_what_a_deepspeed_file_leaves_to_them(tmp_path):
+    zero = {"stage": "auto", "offload_optimizer": {"device": "auto"}}
+    config = {"zero_optimization": zero, "gradient_accumulation_steps": "auto", "gradient_clipping": 0.5}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    variables = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(path)}
+    variables |= {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3", "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "cpu"}
+    variables |= {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "5", "ACCELERATE_GRADIENT_CLIPPING": "2.0"}
+    found = files.take_environment(variables)
+    assert found.options == {"stage": 3, "offload": True}
+    assert (found.deepspeed["gradient_accumulation_steps"], found.deepspeed["gradient_clipping"]) == (5, 0.5)
+
+
+def test_a_schedule_may_spell_out_a_default_that_has_no_match():
+    def settings(first):
+        config = {"scheduler": {"type": "WarmupLR", "params": {"last_batch_iteration": first, "warmup_max_lr": 1}}}
+        return training.settings_of(config, "scheduler", {}, "ds.json")
+
+    assert settings(-1) == ("warmuplr", {"warmup_max_lr": 1})
+    with pytest.raises(ValueError, match="last_batch_iteration to 7"):
+        settings(7)
 
 
 @pytest.mark.parametrize(

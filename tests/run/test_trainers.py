@@ -192,6 +192,18 @@ def test_a_trainer_takes_deepspeeds_optimizer_and_schedule_without_deepspeed(ran
     ranks.run(program)
 
 
+@pytest.mark.slow
+def test_under_context_parallel_deepspeeds_batch_size_counts_a_group_once(ranks, tmp_path):
+    def program():
+        expected = trained(tmp_path / "plain", per_device_train_batch_size=2).model.state_dict()
+        with under_run("--context-parallel=2"):
+            config = {"zero_optimization": {"stage": 3}, "train_batch_size": 4}
+            trainer = trained(tmp_path / "run", per_device_train_batch_size=4, deepspeed=config)
+            torch.testing.assert_close(whole(trainer.model.state_dict()), expected, **CLOSE)
+
+    ranks.run(program)
+
+
 def fitted(package, folder, strategy, epochs, resume=None, is_manual=False):
     pl = pytest.importorskip(package)
 

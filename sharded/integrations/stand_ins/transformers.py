@@ -71,9 +71,9 @@ class StandIn(_Base):
         self._translation: Translation | None = session.translation
         self._deepspeed = (self._translation and self._translation.deepspeed) or {}
         if arguments is not None:  # Before a large model is loaded.
-            self._require_agreement(arguments)
+            self._require_agreement(arguments, shown.get("context_parallel", 1))
         super().__init__(*args, sharding=options, **kwargs)  # type: ignore[call-arg]
-        self._require_agreement(self.args)
+        self._require_agreement(self.args, shown.get("context_parallel", 1))
         if self._translation is not None and self._translation.is_engine and shown.get("param_dtype") is not None:
             common.widen_what_trains(self._module)  # Both engines keep float32 weights under mixed precision.
         session.announce(type(self).__name__.removeprefix("Sharded"), shown)
@@ -84,13 +84,13 @@ class StandIn(_Base):
     def _source(self) -> str:
         return "" if self._translation is None else self._translation.source
 
-    def _require_agreement(self, args: Any) -> None:
+    def _require_agreement(self, args: Any, ranks_per_batch: int) -> None:
         """As `Trainer` does under DeepSpeed: a value other than "auto" must be the one in the arguments."""
         config, micro, steps = self._deepspeed, args.per_device_train_batch_size, args.gradient_accumulation_steps
         pairs = {
             "train_micro_batch_size_per_gpu": micro,
             "gradient_accumulation_steps": steps,
-            "train_batch_size": micro * steps * args.world_size,
+            "train_batch_size": micro * steps * args.world_size // ranks_per_batch,
             "gradient_clipping": args.max_grad_norm,
         }
         given = {name: config.get(name) for name in pairs}

@@ -43,7 +43,9 @@ def is_config(settings: dict[str, Any]) -> bool:
 
 def translate(config: dict[str, Any], source: str) -> Translation:
     for name, value in config.items():
-        if name not in (*_FOR_THE_TRAINER, *_TRANSLATED, *_WITHOUT_EFFECT) and not _is_off(name, value):
+        is_known = name in (*_FOR_THE_TRAINER, *_TRANSLATED, *_WITHOUT_EFFECT)
+        is_comment = str(name).startswith(("_", "//", "comment"))  # JSON has no other kind.
+        if not (is_known or is_comment or _is_off(name, value)):
             raise refusal(source, name, value, _CURES.get(name, "Remove it."))
     options = _zero(section(config, "zero_optimization", source), source)
     if (precision := precision_of(config, source)) is not None:

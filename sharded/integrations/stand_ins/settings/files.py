@@ -79,12 +79,23 @@ def _accelerate_file(settings: dict[str, Any], source: str) -> Translation:
 def _deepspeed_section(settings: dict[str, Any], source: str) -> Translation:
     """accelerate's short form of a DeepSpeed config, which may also name a file with the whole one."""
     given = {name: value for name, value in settings.items() if str(value).lower() != "none"}
-    if (path := given.get("deepspeed_config_file")) is not None:
-        return deepspeed.translate(text.read_file(path), f"The DeepSpeed config {path}")
     zero = {name: {"device": given.get(f"{name}_device")} for name in ("offload_optimizer", "offload_param")}
     config: dict[str, Any] = {"zero_optimization": {"stage": given.get("zero_stage", 2), **zero}}
     config |= {name: given.get(name, "auto") for name in ("gradient_accumulation_steps", "gradient_clipping")}
+    if (path := given.get("deepspeed_config_file")) is not None:
+        return deepspeed.translate(_filled(text.read_file(path), config), f"The DeepSpeed config {path}")
     return deepspeed.translate(config, source)
+
+
+def _filled(config: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """As in accelerate, the short form's values take the place of "auto" in the file."""
+    filled = dict(config)
+    for name in config.keys() & values.keys():
+        if config[name] == "auto":
+            filled[name] = values[name]
+        elif isinstance(config[name], dict) and isinstance(values[name], dict):
+            filled[name] = _filled(config[name], values[name])
+    return filled
 
 
 def _parallelism(given: dict[str, Any], source: str) -> Translation:

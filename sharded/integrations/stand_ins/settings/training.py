@@ -21,12 +21,15 @@ _KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
         "warmupcosinelr": (*_WARMUP, "warmup_min_ratio", "cos_min_ratio", "total_num_steps"),
     },
 }
+# Configs often spell these out. Any other value has no match.
+_DEFAULTS = {"last_batch_iteration": -1, "bias_correction": True, "amsgrad": False}
 
 
 def settings_of(config: dict[str, Any], part: str, auto: Mapping[str, Any], source: str) -> tuple[str, dict[str, Any]]:
     """The type and the parameters of the "optimizer" or the "scheduler". `auto` has the trainer's own values."""
     given = section(config, part, source)
-    kind, params = str(given.get("type")).lower(), dict(section(given, "params", source))
+    kind, written = str(given.get("type")).lower(), section(given, "params", source)
+    params = {name: value for name, value in written.items() if (name, value) not in _DEFAULTS.items()}
     if kind not in _KNOWN[part]:
         raise refusal(source, f"{part}.type", given.get("type"), f"Remove the {part}, and choose one of the trainer's.")
     for name, value in params.items():
