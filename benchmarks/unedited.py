@@ -41,12 +41,12 @@ class Case:
     weights: str | None = "model.safetensors"
     only_under_run: str = ""  # More arguments of the script, which could not run here without `sharded run`.
     variables: dict[str, str] = field(default_factory=dict)
-    refusal: str | None = None  # The words of the error with which it is known to end under `sharded run`.
+    flags: str = ""  # Of `sharded run`.
     is_simulated: bool = False  # For a script that cannot run DDP on CPUs, and so takes the tests' simulated device.
 
 
-def _accelerate(name: str, refusal: str | None = None) -> Case:
-    return Case(f"-m accelerate.test_utils.scripts.{name}", None, "", {"ACCELERATE_USE_CPU": "true"}, refusal)
+def _accelerate(name: str, flags: str = "") -> Case:
+    return Case(f"-m accelerate.test_utils.scripts.{name}", None, "", {"ACCELERATE_USE_CPU": "true"}, flags)
 
 
 _SFT = f"-m trl.scripts.sft {_TRL} --dataset_name {{inputs}}/texts"
@@ -60,7 +60,7 @@ CASES = {
     "trl-dpo": Case(f"-m trl.scripts.dpo {_TRL} --dataset_name {{inputs}}/pairs"),
     "open-clip": Case(f"-m open_clip_train.main {_CLIP}", "job/checkpoints/epoch_1.pt", is_simulated=True),
     "accelerate-script": _accelerate("test_script"),
-    "accelerate-sync": _accelerate("test_sync", "still unreduced"),
+    "accelerate-sync": _accelerate("test_sync", "--stage=2"),  # It requires that `accumulate` averages nothing.
 }
 
 
@@ -107,7 +107,7 @@ def write_clip(folder: Path) -> None:
 
 
 def launch(case: Case, inputs: Path, out: Path, ranks: int, under_run: bool) -> subprocess.CompletedProcess[str]:
-    words = f"-m sharded run {case.command} {case.only_under_run}" if under_run else case.command
+    words = f"-m sharded run {case.flags} {case.command} {case.only_under_run}" if under_run else case.command
     words = f"-m tests.simulator {words}" if case.is_simulated else words
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     arguments = [word.format(inputs=inputs, out=out) for word in words.split()]
@@ -144,8 +144,7 @@ def compare(name: str, folder: Path, ranks: int = 2) -> dict[str, float | None]:
     """`folder` holds the inputs."""
     case, outs = CASES[name], [folder / name / side for side in ("plain", "run")]
     runs = [launch(case, folder, out, ranks, under_run) for out, under_run in zip(outs, (False, True), strict=True)]
-    is_refused = case.refusal is not None and case.refusal in runs[1].stdout
-    for done in runs[: 2 - is_refused]:
+    for done in runs:
         if done.returncode:
             print(done.stdout[-6000:], file=sys.stderr)
     share = re.search(r"a rank's state .*\(([\d.]+)%\)", runs[1].stdout)
@@ -153,7 +152,6 @@ def compare(name: str, folder: Path, ranks: int = 2) -> dict[str, float | None]:
     return {
         "status": runs[0].returncode,
         "status under run": runs[1].returncode,
-        "refused as expected": is_refused or None,
         "difference": difference(*(out / str(case.weights) for out in outs)) if has_weights else None,
         "state, %": share and float(share[1]),
     }
@@ -178,7 +176,7 @@ def main() -> int:
             write_clip(folder / "clip")
         for name in names:
             found = compare(name, folder, options.ranks)
-            failed |= bool(found["status"] or (found["status under run"] and not found["refused as expected"]))
+            failed |= bool(found["status"] or found["status under run"])
             failed |= (found["difference"] or 0) > TOLERANCE
             print(f"{name:22}", ", ".join(f"{key} {value:.3g}" for key, value in found.items() if value is not None))
             sys.stdout.flush()

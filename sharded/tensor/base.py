@@ -28,6 +28,10 @@ _UNREDUCED = attrgetter("alias_state.unreduced")
 DEFERRED, TAKEN = torch.zeros((), device="meta"), torch.zeros((), device="meta")
 
 
+class UnreducedError(ShardedError):
+    """A gradient is used while a part of it is this rank's own."""
+
+
 class ActsAsWhole(Tensor):
     """A tensor with the whole's shape and no memory. It has no `__slots__`, so a parameter can become one."""
 
@@ -89,7 +93,7 @@ class ShardBase(ActsAsWhole):
                 "no_sync() went into a backward that has not finished. If that raised, call zero_grad() on every rank."
             )
         if self.alias_state.unreduced is not None:
-            raise ShardedError(
+            raise UnreducedError(
                 f"The gradient of {self.spec.name} is still unreduced, so {use} cannot use it: its last backward ran "
                 "under no_sync(). Run the last backward of each step outside no_sync()."
             )

@@ -21,8 +21,8 @@ from torch import Tensor
 from sharded import torch_internals, trees
 from sharded.errors import ShardedError
 from sharded.layout import Cut
-from sharded.tensor import agreement, collectives, host_copies, reductions, versions
-from sharded.tensor.base import ActsAsWhole, ShardBase, ViewBase
+from sharded.tensor import agreement, collectives, host_copies, own_sums, reductions, versions
+from sharded.tensor.base import ActsAsWhole, ShardBase, UnreducedError, ViewBase
 from sharded.tensor.lists import holds_tensors, on_lists, on_matching_lists
 from sharded.tensor.operators import OVERWRITES, Operator, Rule, running, targets_of, written_by
 from sharded.tensor.versions import Change
@@ -44,6 +44,10 @@ def apply_rules(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             result = operator.rule(operator, args, kwargs)
             return _on_wholes(operator, args, kwargs) if result is NotImplemented else result
+        except UnreducedError:
+            if (result := own_sums.measure(operator, args, kwargs)) is NotImplemented:
+                raise
+            return result
         except torch.OutOfMemoryError as error:
             _note_out_of_memory(error, args)
             raise
@@ -62,6 +66,8 @@ def try_fast_path(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     try:
         result = operator.rule(operator, args, kwargs)
+    except UnreducedError:
+        return NotImplemented  # `apply_rules` deals with it.
     except torch.OutOfMemoryError as error:
         _note_out_of_memory(error, args)
         raise

@@ -63,9 +63,34 @@ def around_a_wrapped_part():
     return [param.grad for param in model.module[1].parameters()]
 
 
-@pytest.mark.parametrize("script", [habits, own_buffers, around_a_wrapped_part])
+def measuring_own_gradients():
+    model, numbers = ddp(network()), []
+    for at, batch in enumerate(batches(4)):
+        with contextlib.nullcontext() if at % 2 else model.no_sync():
+            model(batch).square().sum().backward()
+        grads = [param.grad for param in model.parameters()]
+        if at or dist.get_rank() == 0:
+            numbers += [grads[0].norm(), grads[1].data.view(-1).max(), nn.utils.get_total_norm(grads)]
+    return grads, numbers
+
+
+@pytest.mark.parametrize("script", [habits, own_buffers, around_a_wrapped_part, measuring_own_gradients])
 def test_ddp_keeps_its_habits(ranks, script):
     ranks.run(assert_same_under_run, script)
+
+
+def test_no_tensor_comes_of_a_ranks_own_gradient(ranks):
+    def program():
+        with under_run():
+            model = ddp(network())
+            with model.no_sync():
+                model(batches(1)[0]).square().sum().backward()
+            weight = model.module[0].weight
+            for use in lambda grad: grad * 2, lambda grad: grad.sum(0), lambda _: nn.utils.clip_grad_norm_(weight, 1):
+                with pytest.raises(sharded.ShardedError, match="still unreduced"):
+                    use(weight.grad)
+
+    ranks.run(program)
 
 
 def test_hooks_that_compress_set_the_type_of_the_sum_and_others_are_refused(ranks):
@@ -129,6 +154,31 @@ def test_a_rank_without_a_batch_keeps_its_optimizer_state_up_to_date(ranks):
         torch.testing.assert_close(found, whole(plain.state_dict()), rtol=0, atol=1e-10)
 
     ranks.run(program)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "sim"])
+def test_a_rank_without_a_batch_follows_the_others_grad_scaler(ranks, backend):
+    def train(model, data, share):
+        scaler = torch.amp.GradScaler(torch.get_default_device().type, growth_interval=2)
+        optimizer = torch.optim.Adam(model.parameters(), eps=0.1)
+        with model.join() if share == 1 else contextlib.nullcontext():
+            for at, batch in enumerate(data):
+                optimizer.zero_grad()
+                scaler.scale(model(batch).square().sum() * (torch.inf if at == 1 else share)).backward()
+                if at % 2:
+                    scaler.unscale_(optimizer)
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                scaler.step(optimizer)
+                scaler.update()
+        return whole(list(model.parameters())), scaler.state_dict()
+
+    def program():
+        plain, data = network().float(), torch.randn(5, 2, 4)
+        with under_run():
+            found = train(ddp(copy.deepcopy(plain)), data if dist.get_rank() else [], 1)
+        torch.testing.assert_close(found, train(plain, data, 1 / 2))
+
+    ranks.on(backend).run(program)
 
 
 def test_join_runs_on_the_device_and_can_raise_on_all_ranks(ranks):

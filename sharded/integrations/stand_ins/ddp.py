@@ -42,6 +42,7 @@ class Reducer:
         self.module, self.implied = module, implied
         self._unsynced: contextlib.ExitStack | None = None
         self._reduces_when_prepared: int | None = None
+        state_of(module, _NAME).versions.shows_own_sums = True
 
     def prepare_for_backward(self, outputs: Any = ()) -> None:
         """Lightning and accelerate call this too, to have the next backward average."""
@@ -141,6 +142,7 @@ class DistributedDataParallel(Stock):
             self.reducer.stop_waiting()
             self.reducer.implied["reduce_dtype"] = dtype
             current().shard(self.reducer.module, _NAME, self.reducer.implied)
+            self.reducer = Reducer(self.reducer.module, self.reducer.implied)
 
     def _set_static_graph(self) -> None:
         """Scripts call this to use recomputation under DDP. A sharded model needs no such promise."""

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharded.errors import ShardedError
@@ -55,7 +54,8 @@ def _replacements() -> list[tuple[str, str, Wrap]]:
     check, lightning = "_check_strategy_and_fallback", _after("lightning", "choose_strategy")
     return [
         ("torch", "save", pickles.saving_plain_models),
-        ("torch.optim", "Optimizer.__init__", _noting_optimizer),
+        ("torch.optim", "Optimizer.__init__", functools.partial(_noting, Session.note_optimizer)),
+        ("torch.amp", "GradScaler.__init__", functools.partial(_noting, Session.note_scaler)),
         ("torch.distributed", "init_process_group", _noting_timeout),
         ("torch.multiprocessing", "spawn", _refusing_to_launch),
         ("torch.multiprocessing", "start_processes", _refusing_to_launch),
@@ -141,11 +141,11 @@ def _fairscale_fsdp(stock: type) -> type:
     return fairscale.FullyShardedDataParallel
 
 
-def _noting_optimizer(stock: Callable[..., None]) -> Callable[..., None]:
+def _noting(note: Callable[[Session, Any], None], stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
-    def init(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        current().note_optimizer(self)
+        note(current(), self)
 
     return init
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.distributed.algorithms.join import Join as Stock
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -55,6 +57,8 @@ class Join(Stock):
             self._running, self._reduces_seen = [], self._state.counts.reduces.total()
             self._patches.enter_context(replaced(Optimizer, "zero_grad", self._announcing_zero_grad))
             self._patches.enter_context(replaced(nn.Module, "zero_grad", self._announcing_zero_grad))
+            for name in "unscale_", "step", "update":
+                self._patches.enter_context(replaced(GradScaler, name, self._announcing_scaler))
             self._patches.callback(setattr, current(), "join", None)
             current().join = self
 
@@ -74,8 +78,8 @@ class Join(Stock):
             self._announce(("forward", self._models.index(model)))
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if not has_closure and (key := self._key_of(optimizer))[1]:
-            self._announce(("step", key, [_settings_of(group) for group in optimizer.param_groups]))
+        if not has_closure and (described := self._described(optimizer)) is not None:
+            self._announce(("step", *described))
 
     def before_clipping(self, name: str, params: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if positions := self._positions_of(params):
@@ -95,6 +99,31 @@ class Join(Stock):
 
         return zero_grad
 
+    def _announcing_scaler(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        """The other rank repeats the whole call with its own scaler, which so keeps the same scale."""
+        signature = inspect.signature(stock)
+
+        @functools.wraps(stock)
+        def method(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+            given, made = signature.bind(scaler, *args, **kwargs).arguments, [one() for one in current().scalers]
+            has_closure = any(map(callable, (*args, *kwargs.values())))
+            if self._is_busy or has_closure or not scaler.is_enabled() or scaler not in made:
+                return stock(scaler, *args, **kwargs)
+            if "optimizer" not in given:
+                argument = _plain(given.get("new_scale"))
+            elif (argument := self._described(given["optimizer"])) is None:
+                return stock(scaler, *args, **kwargs)
+            self._announce(("GradScaler", (made.index(scaler), stock.__name__), argument))
+            with self._busy():
+                return stock(scaler, *args, **kwargs)
+
+        return method
+
+    def _described(self, optimizer: Optimizer) -> Call | None:
+        """Its key and its settings. None if it holds nothing of the joined models."""
+        key = self._key_of(optimizer)
+        return (key, [_settings_of(group) for group in optimizer.param_groups]) if key[1] else None
+
     def _positions_of(self, params: Any) -> tuple[int, ...]:
         return tuple(self._positions[id(param)] for param in params if id(param) in self._positions)
 
@@ -104,6 +133,14 @@ class Join(Stock):
         return type(optimizer).__name__, self._positions_of(params)
 
     # On all ranks
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
 
     def _announce(self, own: Call | None) -> None:
         """Returns once it is this rank's turn for its call. With None, it repeats the others' until all have ended."""
@@ -149,13 +186,11 @@ class Join(Stock):
     # On a rank that has run out of them
 
     def _repeat(self, call: Call) -> None:
-        self._is_busy = True
-        try:
+        with self._busy():
             if call[0] == "step":
-                optimizer = self._optimizer_with(call[1])
-                for group, settings in zip(optimizer.param_groups, call[2], strict=True):
-                    _take_settings(group, settings)
-                optimizer.step()
+                self._optimizer_set_to(*call[1:]).step()
+            elif call[0] == "GradScaler":
+                self._repeat_scaler(call[1][0], call[1][1], call[2])
             elif call[0] == "zero_grad" and call[1][0] is not None:
                 self._optimizer_with(call[1]).zero_grad(call[2])
             elif call[0] == "zero_grad":
@@ -163,8 +198,21 @@ class Join(Stock):
                 nn.Module.zero_grad(holder, call[2])
             else:
                 getattr(nn.utils, call[0])([self._params[at] for at in call[1]], *call[2], **call[3])
-        finally:
-            self._is_busy = False
+
+    def _repeat_scaler(self, number: int, method: str, argument: Any) -> None:
+        scalers = current().scalers
+        if number >= len(scalers) or (scaler := scalers[number]()) is None:
+            raise DesyncError(
+                "Inside join(), other ranks use a GradScaler that this one lacks. Make it before the join."
+            )
+        scaler.scale(torch.zeros((), device=self._state.placement.device))  # A scaler begins with its first loss.
+        getattr(scaler, method)(argument if method == "update" else self._optimizer_set_to(*argument))
+
+    def _optimizer_set_to(self, key: tuple[str, tuple[int, ...]], settings: list[dict[str, Any]]) -> Optimizer:
+        optimizer = self._optimizer_with(key)
+        for group, values in zip(optimizer.param_groups, settings, strict=True):
+            _take_settings(group, values)
+        return optimizer
 
     def _optimizer_with(self, key: tuple[str, tuple[int, ...]]) -> Optimizer:
         for reference in reversed(current().optimizers):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -38,6 +39,7 @@ class Session:
         self.translation: Translation | None = None  # Of the script's settings for FSDP or DeepSpeed.
         self.group_timeout: float | None = None  # If the script has chosen one.
         self.optimizers: list[weakref.ref[Optimizer]] = []  # In the order of their making.
+        self.scalers: list[weakref.ref[GradScaler]] = []  # The same. Its position names a scaler to other ranks.
         self.join: Any = None  # The `Join` that the script is in.
         self._said: set[str] = set()
         self._first_class: type | None = None
@@ -120,6 +122,9 @@ class Session:
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers = [*(one for one in self.optimizers if one() is not None), weakref.ref(optimizer)]
+
+    def note_scaler(self, scaler: GradScaler) -> None:
+        self.scalers.append(weakref.ref(scaler))
 
     @never_compiled
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:

@@ -128,6 +128,7 @@ class Versions(Holder):
         self._id, self.coordinator, self._timeout, self._static = name, placement.coordinator, timeout, static
         self.generation = 0  # Changes whenever all wholes go stale.
         self.is_lone = False  # Whether the model is a copy that only some ranks have made.
+        self.shows_own_sums = False  # Whether unreduced gradients may be measured. See `own_sums.py`.
         self._is_known_to_all = True
         self._epoch = -1  # Counts the times that the ranks have disagreed, and begun their counts anew.
         # By index, until the next step: whether a weight took rank zero's values in the place of other ones.
@@ -168,6 +169,7 @@ class Versions(Holder):
 
     def follow(self, earlier: Versions) -> None:
         """Take over from the versions of the model's last layout."""
+        self.shows_own_sums = earlier.shows_own_sums
         had = {id(param) for index, param in enumerate(earlier._params) if earlier._has_gradients >> index & 1}
         self._has_gradients = sum(1 << index for index, param in enumerate(self._params) if id(param) in had)
 
@@ -287,6 +289,10 @@ class Versions(Holder):
         self.coordinator.door.is_stepping = False  # A step that has raised did not say that it was over.
         self._backwards += 1
         self._placement.joint_results.clear()
+
+    def holds_average(self, index: int) -> bool:
+        """Whether this parameter's `.grad` has got one since it was last zeroed."""
+        return bool(self._has_gradients >> index & 1)
 
     def note_accumulation(self, state: AliasState) -> None:
         """A backward adds to this gradient. Ranks that have zeroed it other numbers of times agree on it again."""
