@@ -91,7 +91,7 @@ SECTIONS = {
         ACROSS,
     ),
     "rounding": Section("The rounding of a reduce", "rounding", 0, ROUNDING),
-    "peaks": Section("Peak memory", "peaks", 0, PEAKS),
+    "peaks": Section("Peak memory", "peaks --cases 8B:8 70B:64", 0, PEAKS),
     "exchanged": Section("Bytes with experts", "experts", 0, EXCHANGED),
     "waiting": Section("Waiting, on a modelled clock", "waiting", 0, WAITING),
     "nodes": Section("Two nodes on a slow link", "nodes", 2, NODES),
