@@ -83,6 +83,6 @@ def backend(request: pytest.FixtureRequest, pytestconfig: pytest.Config) -> str:
 
 @pytest.fixture
 def ranks(pools: dict, backend: str, pytestconfig: pytest.Config) -> Ranks:
-    for key in [key for key, pool in pools.items() if pool.is_crowded]:
+    for key in [key for key, pool in pools.items() if pool.is_spent]:
         pools.pop(key).close()
     return Ranks(pools, backend, *map(pytestconfig.getoption, ("hang_after", "plain_twice", "worlds")))

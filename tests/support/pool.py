@@ -39,6 +39,8 @@ _OFTEN_NEEDED = (
 )
 
 GRACE_SECONDS = 3.0  # Once a rank has failed, the others probably wait for it in vain.
+MAX_JOBS = 150  # The simulated device's clocks have an entry for each stream so far, so its ranks slow down.
+IDLE_SECONDS = 60.0  # Idle ranks still wake up, and dozens of them would take a good part of a core.
 
 
 class RankFailure(AssertionError):
@@ -59,6 +61,7 @@ class Pool:
         _processes.set_forkserver_preload(_modules_to_preload())  # The first pool starts the server.
         self._folder = Path(tempfile.mkdtemp(prefix="ranks-"))
         self._log_read = [0] * world
+        self._jobs, self._last_used = 0, time.monotonic()
         self._pipes = []
         self._ranks = []
         for rank in range(world):
@@ -75,14 +78,16 @@ class Pool:
         return all(process.is_alive() for process in self._ranks)
 
     @property
-    def is_crowded(self) -> bool:
+    def is_spent(self) -> bool:
         """Each gloo group that a test has left behind has a thread, which wakes a hundred times a second."""
-        return self.alive and psutil.Process(self._ranks[0].pid).num_threads() > 40
+        is_crowded = self.alive and psutil.Process(self._ranks[0].pid).num_threads() > 40
+        return is_crowded or self._jobs > MAX_JOBS or time.monotonic() - self._last_used > IDLE_SECONDS
 
     def run(self, function: Callable[..., Any], args: tuple, kwargs: dict, timeout: float) -> list[Any]:
         """Return each rank's result, or raise `RankFailure`, after which the pool is fit only to be closed."""
         self._send(function, args, kwargs)
         outcomes = self._collect(range(len(self._ranks)), timeout, grace=GRACE_SECONDS)
+        self._jobs, self._last_used = self._jobs + 1, time.monotonic()
         if any(not outcome.answered or outcome.error is not None or outcome.races for outcome in outcomes):
             raise RankFailure(self._report(outcomes))
         self._print_logs()
