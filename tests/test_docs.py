@@ -440,8 +440,10 @@ class WithLoss(nn.Sequential):
 @runs("large-models.md", '("replicate", "shard")', world=4)
 def replicas_give_the_plain_gradients(run):
     plain, (first, last) = WithLoss(*network()), batches(8).chunk(2)
-    mine = {"first": first[dist.get_rank()], "last": last[dist.get_rank()]}
-    done = run(init_device_mesh=init_device_mesh, nodes=2, module=copy.deepcopy(plain), **mine)
+    done = run(init_device_mesh=init_device_mesh, nodes=2, module=copy.deepcopy(plain))
+    with done.model.no_sync(replicas_only=True):
+        done.model(first[dist.get_rank()]).loss.backward()
+    done.model(last[dist.get_rank()]).loss.backward()
     (plain(first).loss + plain(last).loss).backward()
     assert done.module[0].weight.to_local().shape == (3, 4)
     torch.testing.assert_close(gradients(done.model), gradients(plain), **CLOSE)

@@ -126,7 +126,7 @@ class _NoOpTransport(PointToPoint):
     """Allocates all the buffers of gloo's point-to-point transport, but sends nothing."""
 
     def send_and_receive(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> list[Wait]:
-        return []
+        return self._waits([])
 
 
 def simulate(job: Job) -> Forecast:
