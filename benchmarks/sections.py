@@ -153,6 +153,7 @@ Compare times only within a table. Each is a median over interleaved rounds in f
 highest round in brackets, and a run fails unless all systems reach the same losses. With `--together N`, each N systems
 take turns at every step. *Floor* is the same compute with no communication, and the optimizer on 1/W; *overhead* is the
 time above it. `fsdp2-keep` is FSDP2 without resharding after the forward.
+Times on this machine move by a quarter or more, so read a table of one round as a rough guide.
 [benchmarks/README.md](../benchmarks/README.md) has the workloads and the columns.
 """
 
